@@ -1,0 +1,1 @@
+"""Race jaxerm against other solvers: see `python -m benchmarks --help`."""
