@@ -1,0 +1,133 @@
+"""Rows held in one dense array, and visited a block at a time."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxerm.data.device import block_rows
+from jaxerm.pytree import Array, pytree
+
+
+class Frame(NamedTuple):
+    """The coordinates in which solvers see the columns: (x − centre) / scale."""
+
+    centre: Array
+    scale: Array
+
+
+class Subset(NamedTuple):
+    """`count` rows, where `pick` turns positions below `count` into row numbers."""
+
+    count: Array
+    pick: Callable[[Array], Array]
+
+
+def listed_rows(indices: Array, count: Array) -> Subset:
+    """The first `count` of `indices`. Padding lets subsets of any size share one program."""
+    return Subset(count, lambda positions: indices[positions])
+
+
+def sampled_rows(rows: int, stride: Array) -> Subset:
+    """One row from each run of `stride`, so that neither sorted nor periodic data misleads."""
+
+    def pick(positions: Array) -> Array:
+        mixed = positions.astype(jnp.uint32) * jnp.uint32(0x9E3779B1)
+        return positions * stride + ((mixed >> 13) ^ (mixed >> 23)).astype(jnp.int32) % stride
+
+    return Subset(rows // stride, pick)
+
+
+class Block(NamedTuple):
+    """Some rows of X, in a frame. Coefficients end with the intercept, as if X ended with 1s."""
+
+    values: Array
+
+    def scores(self, coefficients: Array) -> Array:
+        """(outputs, columns + 1) → (outputs, rows)."""
+        return jnp.einsum("kd,nd->kn", coefficients[:, :-1], self.values) + coefficients[:, -1:]
+
+    def pull(self, per_row: Array) -> Array:
+        """The transpose of `scores`. Written this way round, it never copies X."""
+        return jnp.concatenate([per_row @ self.values, per_row.sum(1, keepdims=True)], 1)
+
+    def gram(self, weights: Array) -> Array:
+        """Σᵢ weightᵢ·xᵢxᵢᵀ over the columns alone, for weights of shape (..., rows)."""
+        return jnp.einsum("...nd,ne->...de", weights[..., None] * self.values, self.values)
+
+    def project(self, basis: Array) -> "Block":
+        """The same rows, with the columns of `basis` as their features."""
+        return Block(self.values @ basis)
+
+    def moments(self, weights: Array) -> tuple[Array, Array, Array]:
+        """Weighted column sums, sums of squares, and the largest magnitudes among live rows."""
+        magnitudes = jnp.where(weights[:, None] > 0, abs(self.values), 0)
+        return weights @ self.values, weights @ jnp.square(magnitudes), magnitudes.max(0)
+
+
+@pytree
+class Dense:
+    """X as given. Blocks are cast, shifted and scaled as they are read, so X is never copied."""
+
+    values: Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape
+
+    def row(self, index: Array) -> Array:
+        return self.values[index]
+
+    def sum_blocks(
+        self,
+        function: Callable[[Block, Array, Any], Any],
+        frame: Frame,
+        weights: Array,
+        per_row: Any = None,
+        *,
+        subset: Subset | None = None,
+        scratch: int = 0,
+        add: Callable[[Any, Any], Any] | None = None,
+    ) -> Any:
+        """Sum `function(block, weights, per_row)` over all rows, or over a subset.
+
+        Rows that only pad a block have weight 0. `scratch` is how many numbers `function` holds
+        for each row, and `add` replaces addition as the way to combine two results.
+        """
+        rows, columns = self.shape
+        length = block_rows(rows, max(columns, scratch))
+
+        @jax.jit  # traced once, for both the result's shape and the loop
+        def visit(index: Array) -> Any:
+            first = index * length
+            if subset is None:
+                start = jnp.minimum(first, rows - length)
+                live = start + jnp.arange(length, dtype=jnp.int32) >= first
+
+                def take(array: Array) -> Array:
+                    return lax.dynamic_slice_in_dim(array, start, length)
+            else:
+                positions = first + jnp.arange(length, dtype=jnp.int32)
+                live = positions < subset.count
+                picked = subset.pick(jnp.where(live, positions, 0))
+
+                def take(array: Array) -> Array:
+                    return array.at[picked].get(mode="clip", wrap_negative_indices=False)
+
+            values = (take(self.values).astype(weights.dtype) - frame.centre) * (1 / frame.scale)
+            return function(
+                Block(values), jnp.where(live, take(weights), 0), jax.tree.map(take, per_row)
+            )
+
+        if length == rows:
+            return visit(jnp.int32(0))
+        add = add or (lambda total, part: jax.tree.map(jnp.add, total, part))
+        zeros = jax.tree.map(
+            lambda part: jnp.zeros(part.shape, part.dtype), visit.eval_shape(jnp.int32(0))
+        )
+        blocks = jnp.int32(-(-(rows if subset is None else subset.count) // length))
+        return lax.fori_loop(
+            jnp.int32(0), blocks, lambda index, total: add(total, visit(index)), zeros
+        )

@@ -1,0 +1,1 @@
+"""From a user's problem to a solution: checks, devices, transformations and warnings."""

@@ -1,0 +1,176 @@
+"""Judge a solution on some data: `risk` and `duality_gap`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxerm.data.convert import match_columns, require_finite
+from jaxerm.data.dense import Block, Frame, listed_rows
+from jaxerm.fitting import checks
+from jaxerm.fitting.job import Job, open_job
+from jaxerm.fitting.layout import namespace
+from jaxerm.fitting.solve import on_callers_side
+from jaxerm.metrics import Metric
+from jaxerm.problem import Problem
+from jaxerm.pytree import Array, full_precision
+from jaxerm.solution import Solution
+from jaxerm.solvers.batch import Batch, Fit, pick
+from jaxerm.solvers.gap import penalised_gap
+from jaxerm.solvers.objective import MemberLoss, prepare, targets_are_valid, to_point, total_loss
+from jaxerm.status import Status
+
+_LANES_AT_ONCE = 256
+_SCORES_AT_ONCE = 10_000_000
+
+
+def risk(problem: Problem, solution: Solution, metric: Metric | Callable | None = None) -> Array:
+    """The weighted mean loss of `solution` on the problem's data, without the penalty.
+
+    `metric` replaces the loss: one of `jaxerm.metrics`, or a function `f(score, target)` of one
+    example. A path gives one value for each λ.
+    """
+    problem, path = _align(problem, solution)
+    if metric is not None and not isinstance(metric, Metric):
+        problem = problem.replace(loss=metric, outputs=None)
+    with open_job(problem, fitted=path) as job:
+        if isinstance(metric, Metric):
+            values = metric_scores(job.problem, path, metric)
+        else:
+            values = mean_losses(job, job.coefficients_of(path.coef, path.intercept))
+        if job.plain and not np.isfinite(values).all():
+            require_finite(problem.X, "X", problem.columns)
+    return on_callers_side(job, values.reshape(np.shape(solution.objective))[()])
+
+
+def duality_gap(problem: Problem, solution: Solution) -> Array:
+    """A proven upper bound on F − F*, up to rounding; or +∞ where there is no certificate.
+
+    The dual point comes from finishing the fit, so the bound is tight, and costs about one more
+    fit. There is none for a user's loss, whose convexity is unknown, or without a minimiser.
+    """
+    problem, path = _align(problem, solution)
+    with open_job(problem, tol=1e-12, fitted=path) as job:
+        xp, shape = np if job.plain else jnp, np.shape(solution.objective)
+        if not problem.loss.convex:
+            return on_callers_side(job, xp.full(shape, np.inf)[()])
+        coefficients = job.coefficients_of(path.coef, path.intercept)
+        finished, _ = job.fit(path.lam, coefficients)
+        if job.plain and (finished.status == Status.INVALID_INPUT).any():
+            require_finite(problem.X, "X", problem.columns)
+        gaps = xp.asarray(_gaps(job.with_lams(path.lam), coefficients, finished)).sum(0)
+    return on_callers_side(job, gaps.reshape(shape)[()])
+
+
+def mean_losses(job: Job, coefficients: Array, rows: np.ndarray | None = None) -> Array:
+    """For each λ, the mean loss over all rows or only `rows`, summed over the targets."""
+    listed = None
+    if rows is not None:
+        listed = np.resize(rows, max(len(job.problem.X), len(rows))).astype(np.int32), len(rows)
+    batch = dataclasses.replace(job.batch, summary=None)
+    losses = _mean_losses(batch, coefficients.astype(batch.lams.dtype), listed)
+    return (np.asarray(losses.block_until_ready()) if job.plain else losses).sum(0)
+
+
+def metric_scores(problem: Problem, path: Solution, metric: Metric) -> Array:
+    at_once = max(_SCORES_AT_ONCE // (len(problem.X) * path.intercept[0].size), 1)
+    weights = None if problem.weights is None else problem.weights.ravel()
+    values = []
+    for first in range(0, len(path), at_once):
+        scores = path[first : first + at_once].predict(problem.X, offset=problem.offset)
+        if namespace((scores, problem)) is np:
+            values += [metric(one, problem.y, weights) for one in np.asarray(scores)]
+        else:
+            values += [jax.vmap(metric, (0, None, None))(scores, problem.y, weights)]
+    xp = namespace(values)
+    return xp.concatenate([xp.ravel(value) for value in values])
+
+
+def _align(problem: Problem, solution: Solution) -> tuple[Problem, Solution]:
+    """The problem with its columns in the solution's order, and the solution as a flat path."""
+    checks.check_structure(problem)
+    if not isinstance(solution, Solution):
+        raise TypeError(
+            f"Expected a Solution, not a {type(solution).__name__}. From cross_validate, pass `.best` or `.path`."
+        )
+    lanes = np.ndim(solution.objective)
+    path = jax.tree.map(
+        lambda leaf: namespace(leaf).reshape(
+            namespace(leaf).asarray(leaf), (-1, *np.shape(leaf)[lanes:])
+        ),
+        solution,
+    )
+    X = match_columns(problem.X, problem.columns, path.columns, path.coef.shape[1])
+    if X is not problem.X:
+        penalty = problem.penalty
+        if np.ndim(penalty.factors):
+            factors = match_columns(
+                penalty.factors[None], problem.columns, path.columns, X.shape[1]
+            )  # type: ignore[index]
+            penalty = dataclasses.replace(penalty, factors=factors[0])  # type: ignore[type-var]
+        problem = problem.replace(X=X, penalty=penalty)
+    return problem, path
+
+
+def _map_lanes(function: Callable[..., Array], *tables: Array) -> Array:
+    """Apply `function(member, *rows)` to tables that lead with (members, λ)."""
+    members, count = tables[0].shape[:2]
+    flat = [table.reshape(members * count, *table.shape[2:]) for table in tables]
+    lanes = (jnp.arange(members * count) // count, *flat)
+    values = jax.lax.map(lambda lane: function(*lane), lanes, batch_size=_LANES_AT_ONCE)
+    return values.reshape(members, count)
+
+
+@jax.jit
+@full_precision
+def _mean_losses(batch: Batch, coefficients: Array, listed: tuple[Array, int] | None) -> Array:
+    origin = jnp.zeros(batch.data.shape[1], coefficients.dtype)
+    lanes = min(coefficients.shape[0] * coefficients.shape[1], _LANES_AT_ONCE)
+
+    def mean_loss(member: Array, coefficients: Array) -> Array:
+        own = pick(batch.members, member)
+
+        def sums(block: Block, weights: Array, per_row: Any) -> tuple[Array, Array]:
+            scores = block.scores(coefficients)
+            return total_loss(batch, own.loss, scores, weights, *per_row), weights.sum()
+
+        total, weight = batch.data.sum_blocks(
+            sums,
+            Frame(origin, origin + 1),
+            own.weights,
+            (own.y, own.offset),
+            subset=listed and listed_rows(*listed),
+            scratch=lanes * batch.shape[0],
+        )
+        valid = (own.weights >= 0).all() & targets_are_valid(own.loss, own.y, batch.shape[0])
+        return jnp.where(valid, total / weight, jnp.nan)
+
+    return _map_lanes(mean_loss, coefficients)
+
+
+@jax.jit
+@full_precision
+def _gaps(batch: Batch, coefficients: Array, finished: Fit) -> Array:
+    objective = prepare(batch)
+    eps = jnp.finfo(batch.lams.dtype).eps
+
+    def gap(member: Array, lam: Array, given: Array, best: Array, status: Array) -> Array:
+        loss = MemberLoss(batch, objective, member)
+        strengths = pick(objective.terms.strengths, member).times(lam)
+        points = jnp.stack(
+            [to_point(objective, member, table.astype(lam.dtype)) for table in (given, best)]
+        )
+        losses, gradients = jax.vmap(loss.value_and_gradient)(points)
+        values = losses + strengths.value(points)
+        remaining = penalised_gap(strengths, points[1], losses[1], gradients[1])
+        # What is left of the unpenalised coefficients' gradient is rounding; allow for it.
+        leftover = jnp.where(strengths.free, abs(gradients[1]) * (abs(points[1]) + 1), 0).sum()
+        bound = jnp.maximum(values[0] - values[1] + remaining, 0) + leftover + 16 * eps * values[0]
+        feasible = ~(strengths.pinned & (points[0] != 0)).any()
+        bound = jnp.where((status == Status.CONVERGED) & feasible, bound, jnp.inf)
+        return jnp.where(jnp.isnan(given).any() | (status == Status.INVALID_INPUT), jnp.nan, bound)
+
+    return _map_lanes(gap, batch.lams, coefficients, finished.coefficients, finished.status)

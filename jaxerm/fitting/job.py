@@ -1,0 +1,239 @@
+"""One public call's work on one problem: plainly like NumPy, or under a transformation like JAX."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxerm.data import device
+from jaxerm.data.dense import Dense, listed_rows
+from jaxerm.data.gram import Summary, merge
+from jaxerm.fitting import checks, layout
+from jaxerm.fitting.feedback import Progress
+from jaxerm.fitting.transforms import fit_traced, is_staging
+from jaxerm.penalties import L2
+from jaxerm.problem import Problem
+from jaxerm.pytree import Array, full_precision, is_traced
+from jaxerm.solution import Solution
+from jaxerm.solvers import gram, loop
+from jaxerm.solvers.batch import DEFAULT_STEPS, RUNNING, Batch, Fit, Members, unsolved
+from jaxerm.solvers.choose import SMALL_PROBLEM, choose, reopen, uses_gram
+from jaxerm.status import Status
+
+_SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
+_ROUNDING_TOL = 1e-12
+_SMALL_SWEEP = 10_000_000
+"""Up to this many values of X times lanes, a sweep also finishes to rounding."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    problem: Problem
+    layout: layout.Layout
+    batch: Batch
+    """With no λ yet."""
+    result_dtype: np.dtype
+    plain: bool
+    origin: np.ndarray | None
+    """What was taken from each row of X, in float64, before X was rounded to float32."""
+    progress: Progress
+
+    def with_lams(self, lams: Array) -> Batch:
+        """The batch for `lams` of shape (λ,) or (λ, targets)."""
+        xp, batch = layout.namespace(lams), self.batch
+        table = xp.asarray(lams, batch.lams.dtype).reshape(len(lams), -1).T
+        table = xp.broadcast_to(table, (self.layout.targets or 1, len(lams)))
+        checks.check_size(table.size, batch.size)
+        values = self.problem.X.size
+        cheap = values <= SMALL_PROBLEM if len(lams) == 1 else values * table.size <= _SMALL_SWEEP
+        goal = batch.tol * (batch.tol > _ROUNDING_TOL) * (not cheap)
+        return dataclasses.replace(batch, lams=table, goal=goal.astype(table.dtype))
+
+    def with_problem(self, problem: Problem) -> "Job":
+        """The same X, with another loss, penalty or weights."""
+        members = _members(problem, self.layout, self.batch.lams.dtype)
+        batch = dataclasses.replace(self.batch, members=members, summary=None, **_options(problem))
+        return dataclasses.replace(self, problem=problem, batch=batch)
+
+    def with_summary(self, summary: Summary) -> "Job":
+        return dataclasses.replace(self, batch=dataclasses.replace(self.batch, summary=summary))
+
+    def summarised(self, lams: Array) -> "Job":
+        """This job, holding its Gram matrix if a plain call is going to need it."""
+        if self.plain and self.batch.summary is None and uses_gram(self.with_lams(lams)):
+            return self.with_summary(self.summarise(np.arange(len(self.problem.X))))
+        return self
+
+    def summarise(self, rows: np.ndarray) -> Summary:
+        """Summarise some rows, in pieces short enough for Ctrl-C."""
+        total, columns = self.problem.X.shape
+        longest = max(int(device.sizes().flops_per_second / 2 / columns**2), 1)
+        batch, parts = dataclasses.replace(self.batch, summary=None), []
+        for first in range(0, max(len(rows), 1), longest):
+            piece = rows[first : first + longest]
+            listed = np.zeros(total, np.int32)
+            listed[: len(piece)] = piece
+            parts = [reduce(merge, [*parts, _to_host(_summarise(batch, listed, len(piece)))])]
+            self.progress.report("summary", 0)
+        return parts[0]
+
+    def fit(self, lams: Array, start: Array = np.nan, only_first: bool = False) -> tuple[Fit, str]:
+        """Solve at `lams` from the coefficients `start`. Also names the last method that ran."""
+        batch = self.summarised(lams).with_lams(lams)
+        fit = unsolved(batch, start)
+        if only_first:
+            fit.status[:, 1:] = Status.FINISHED
+        if not self.plain:
+            return fit_traced(batch, fit), choose(batch)[0].name
+        fit, method = self._run_plainly(batch, fit)
+        retry = np.isin(fit.status, [Status.STALLED, Status.DIVERGED, Status.INVALID_INPUT])
+        if batch.lams.dtype == _SINGLE and retry.any():
+            # float32 was chosen only for speed, so it must not be the reason for a failure.
+            members = _members(self.problem, self.layout, _DOUBLE)
+            wider = {name: getattr(batch, name).astype(_DOUBLE) for name in ("lams", "tol", "goal")}
+            fit = Fit(
+                fit.coefficients.astype(_DOUBLE),
+                fit.objective.astype(_DOUBLE),
+                np.where(retry, RUNNING, fit.status),
+                fit.steps,
+            )
+            fit, method = self._run_plainly(
+                dataclasses.replace(batch, members=members, **wider), fit
+            )
+        self.progress.finished += 0 if only_first else fit.status.size
+        return fit, method
+
+    def _run_plainly(self, batch: Batch, fit: Fit) -> tuple[Fit, str]:
+        rows, lanes, size = len(self.problem.X), batch.lams.size, batch.size
+        # Each lane takes at most a few dozen Hessians and factorisations.
+        is_brief = 30 * lanes * size**2 * (rows + size) < device.sizes().flops_per_second / 2
+        for stage, solver in enumerate(choose(batch)):
+            if stage and not (reopen(batch, fit).status == RUNNING).any():
+                break
+            fit, method = reopen(batch, fit) if stage else fit, solver.name
+
+            def report(remaining: int, solver: loop.Solver = solver) -> None:
+                self.progress.report(solver, lanes - remaining)
+
+            if is_brief:
+                fit = _to_host(loop.run(solver, batch, fit))
+                report(0)
+            else:
+                fit = _to_host(loop.run_in_chunks(solver, batch, fit, report))
+        return fit, method
+
+    def coefficients_of(self, coef: Array, intercept: Array) -> Array:
+        """A path's coefficients as the solvers hold them."""
+        if self.origin is not None:
+            intercept = intercept + layout.namespace(coef).tensordot(self.origin, coef, (0, 1))
+        return layout.to_coefficients(self.layout, coef, intercept)
+
+    def solution(self, fit: Fit, lams: Array, method: str) -> Solution:
+        if self.origin is not None:
+            shift = (fit.coefficients[..., :-1] * self.origin.astype(_SINGLE)).sum(-1)
+            fit = fit._replace(coefficients=fit.coefficients.at[..., -1].add(-shift))
+        if self.plain:
+            numbers = (leaf.astype(self.result_dtype) for leaf in (fit.coefficients, fit.objective))
+            fit = Fit(*numbers, fit.status, fit.steps)
+        else:
+            lams = jnp.asarray(lams, self.result_dtype)
+        return layout.to_solution(self.problem, self.layout, fit, lams, method)
+
+
+@contextlib.contextmanager
+def open_job(
+    problem: Problem,
+    *inputs: Any,
+    tol: Any = None,
+    max_steps: Any = None,
+    fitted: Solution | None = None,
+) -> Iterator[Job]:
+    """Check a problem and place it on the device.
+
+    `inputs` are the call's other arguments, any of which may be traced. With `fitted`, the
+    problem is only going to be evaluated at that solution.
+    """
+    checks.check_structure(problem)
+    lanes = 0 if fitted is None else np.ndim(fitted.objective)
+    width = fitted.coef.shape[-1] if fitted is not None and fitted.coef.ndim == lanes + 2 else None
+    shape = layout.find_layout(problem, width)
+    plain = not (is_traced((problem, inputs, tol, max_steps, fitted)) or is_staging())
+    plain = plain and not is_traced(layout.prepare_loss(problem, shape, _SINGLE))
+    if fitted is None:
+        checks.check_trainable(problem)
+    if plain:
+        checks.check_values(problem, to_fit=fitted is None)
+
+    X = problem.X
+    narrow = X.dtype.itemsize < 8 and X.dtype.kind not in "biu"
+    result_dtype = _SINGLE if narrow or not (plain or jax.enable_x64.value) else _DOUBLE
+    # float32 pays only on large problems, and a Gram matrix needs the digits of float64.
+    is_cheap = X.size <= SMALL_PROBLEM or problem.loss.quadratic or fitted is not None
+    tol = _setting(tol, "tol", 1e-4 if result_dtype == _SINGLE else 1e-6)
+    dtype = _DOUBLE if plain and (is_cheap or tol < 1e-5) else result_dtype
+    with jax.enable_x64(True) if plain else contextlib.nullcontext():
+        values, origin = _place(X, dtype, problem.intercept)
+        batch = Batch(
+            Dense(values),
+            _members(problem, shape, dtype),
+            lams=np.zeros((1, 1), dtype),
+            tol=layout.namespace(tol).asarray(tol, dtype),
+            goal=np.zeros((), dtype),
+            max_steps=_step_budget(max_steps),
+            summary=None,
+            outputs=shape.outputs,
+            **_options(problem),
+        )
+        with contextlib.closing(Progress()) as progress:
+            yield Job(problem, shape, batch, result_dtype, plain, origin, progress)
+
+
+def _options(problem: Problem) -> dict[str, Any]:
+    smooth = isinstance(problem.penalty, L2)
+    return {"intercept": problem.intercept, "standardize": problem.standardize, "smooth": smooth}
+
+
+def _members(problem: Problem, shape: layout.Layout, dtype: np.dtype) -> Members:
+    return layout.to_members(problem, shape, layout.prepare_loss(problem, shape, dtype), dtype)
+
+
+def _setting(value: Any, name: str, default: float) -> Any:
+    if value is None:
+        return default
+    if not is_traced(value) and not (np.ndim(value) == 0 and 0 <= value < np.inf):
+        raise ValueError(
+            f"{name} is {value!r}. Pass a finite number that is not negative, or None."
+        )
+    return value
+
+
+def _step_budget(max_steps: Any) -> Array:
+    if is_traced(max_steps):
+        return max_steps.astype(np.int32)
+    return np.int32(min(_setting(max_steps, "max_steps", DEFAULT_STEPS), 2**31 - 2))
+
+
+def _place(X: Array, dtype: np.dtype, may_shift: bool) -> tuple[Array, np.ndarray | None]:
+    """X for the device, and the origin that was subtracted from it, if any."""
+    if isinstance(X, jax.Array):
+        return X, None
+    if X.dtype.itemsize > dtype.itemsize == 4 and may_shift:
+        origin = np.median(X[:: max(len(X) // 256, 1)], axis=0)
+        return device.to_device(X, dtype, origin), origin
+    stored = X.dtype.newbyteorder("=") if X.dtype.itemsize < dtype.itemsize else dtype
+    return device.to_device(X, stored), None
+
+
+def _to_host(tree: Any) -> Any:
+    return jax.tree.map(np.asarray, jax.block_until_ready(tree))
+
+
+@jax.jit
+@full_precision
+def _summarise(batch: Batch, rows: Array, count: int) -> Summary:
+    return gram.summarise(batch, listed_rows(rows, count))

@@ -1,0 +1,132 @@
+"""Losses: pure functions `loss(score, target)` of one example.
+
+Solvers take every derivative from `jax.grad`, so any such function works as a loss. The classes
+here only add what differentiation cannot see, such as which labels are valid.
+"""
+
+from collections.abc import Callable
+from typing import ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxerm.pytree import Array, pytree, static
+
+__all__ = ["Loss", "logistic", "softmax", "squared", "zero_one"]
+
+
+class Loss:
+    """A loss, and the facts about it that solvers may rely on."""
+
+    targets: ClassVar[Literal["any", "two classes", "classes"]] = "any"
+    convex: ClassVar[bool] = False
+    """Convex in the score and never negative, which is what a duality gap needs."""
+    quadratic: ClassVar[bool] = False
+    """Exactly ½(score − target)², so that one Gram matrix summarises the data."""
+    start_is_best: ClassVar[bool] = False
+    """Whether `starting_score` is exactly the best constant score."""
+
+    def __call__(self, score: Array, target: Array) -> Array:
+        raise NotImplementedError
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    def starting_score(self, mean_target: Array) -> Array:
+        """A good constant score, given the mean target or each class's share of the rows."""
+        return jnp.zeros_like(mean_target)
+
+
+@pytree
+class Squared(Loss):
+    """½(z − y)²."""
+
+    convex = start_is_best = True
+    quadratic = True
+
+    def __call__(self, score: Array, target: Array) -> Array:
+        return 0.5 * jnp.square(score - target)
+
+    def starting_score(self, mean_target: Array) -> Array:
+        return mean_target
+
+
+@pytree
+class Logistic(Loss):
+    """log(1 + exp(−z)) for a positive label, log(1 + exp(z)) for a label of 0, −1 or False."""
+
+    targets = "two classes"
+    convex = start_is_best = True
+
+    def __call__(self, score: Array, target: Array) -> Array:
+        error = jnp.where(target > 0, -score, score)
+        # `where` keeps both derivatives right at 0; `maximum` and `abs` do not.
+        wrong = error > 0
+        return jnp.where(wrong, error, 0) + jnp.log1p(jnp.exp(jnp.where(wrong, -error, error)))
+
+    def starting_score(self, mean_target: Array) -> Array:
+        return jnp.clip(jax.scipy.special.logit(mean_target), -80, 36)
+
+
+@pytree
+class Softmax(Loss):
+    """log Σₖ exp(zₖ) − z_y, for a class number y or a one-hot row."""
+
+    targets = "classes"
+    convex = start_is_best = True
+
+    def __call__(self, score: Array, target: Array) -> Array:
+        score = jnp.asarray(score)
+        classes = jnp.arange(score.shape[-1])
+        if jnp.ndim(target) < score.ndim:
+            target = jnp.expand_dims(target, -1) == classes
+        # Treating the top class apart keeps tiny losses, and their gradients, accurate.
+        tied = score == score.max(-1, keepdims=True)
+        top = classes == jnp.where(tied, classes, len(classes)).min(-1, keepdims=True)
+        behind = jnp.where(top, 0, jnp.where(top, score, 0).sum(-1, keepdims=True) - score)
+        others = jnp.where(top, 0, jnp.exp(-behind)).sum(-1)
+        return jnp.log1p(others) + jnp.where(target != 0, target * behind, 0).sum(-1)
+
+    def starting_score(self, mean_target: Array) -> Array:
+        return jnp.log(mean_target)
+
+
+@pytree
+class Custom(Loss):
+    """A user's function. Arguments bound with `jax.tree_util.Partial` stay leaves."""
+
+    function: jax.tree_util.Partial
+    fingerprint: int = static(default=0)
+    """Changes with the values that the function closes over, so stale code is never reused."""
+
+    def __call__(self, score: Array, target: Array) -> Array:
+        return self.function(score, target)
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function.func, "__name__", "custom")
+
+
+def as_loss(loss: Callable[[Array, Array], Array]) -> Loss:
+    if isinstance(loss, Loss):
+        return loss
+    if not callable(loss) or isinstance(loss, type):
+        raise TypeError(
+            f"loss must be a function f(score, target), but it is {loss!r}. "
+            "Pass jaxerm.losses.squared, logistic or softmax, or a function of your own."
+        )
+    is_partial = isinstance(loss, jax.tree_util.Partial)
+    return Custom(loss if is_partial else jax.tree_util.Partial(loss))  # type: ignore[arg-type]
+
+
+def zero_one(score: Array, target: Array) -> Array:
+    """1 for a misclassified example and 0 otherwise. It has no slope: use it as a metric."""
+    if jnp.ndim(score) == 0:
+        return 1.0 * ((score >= 0) != (target > 0))
+    return 1.0 * (jnp.argmax(score) != (jnp.argmax(target) if jnp.ndim(target) else target))
+
+
+squared = Squared()
+logistic = Logistic()
+softmax = Softmax()

@@ -1,0 +1,1 @@
+"""The algorithms. `choose` picks among them, and `loop` runs any of them."""

@@ -1,0 +1,118 @@
+"""Which solvers run, from shapes and types alone. Each takes the lanes that the one before left."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxerm.data.device import sizes
+from jaxerm.pytree import Array
+from jaxerm.solvers.batch import RUNNING, Batch, Fit
+from jaxerm.solvers.gram import Gram
+from jaxerm.solvers.lanes import Lanes
+from jaxerm.solvers.lbfgs import LBFGS
+from jaxerm.solvers.loop import Solver, run
+from jaxerm.solvers.newton import LARGEST_STRIDE, Newton
+from jaxerm.status import Status
+
+SMALL_PROBLEM = 1_200_000
+"""Up to this many values in X, a single fit is cheap enough to finish to rounding."""
+LARGEST_MATRIX = 4000
+"""The most coefficients for which a square matrix is ever formed."""
+
+
+def choose(batch: Batch) -> tuple[Solver, ...]:
+    (rows, columns), size = batch.data.shape, batch.size
+    if size > LARGEST_MATRIX:
+        return (_lbfgs(batch, max_steps=20_000),)
+    if uses_gram(batch):
+        return _gram(batch), _newton(batch)
+    is_wide = columns > rows
+    if size > (400 if batch.smooth or is_wide else 1500):
+        return _lbfgs(batch, max_steps=5000 if is_wide else 300), _newton(batch)
+    return (_newton(batch),)
+
+
+def uses_gram(batch: Batch) -> bool:
+    members, (rows, columns) = batch.members, batch.data.shape
+    shared = all(len(leaf) == 1 for leaf in (members.weights, members.l1_ratio, members.factors))
+    to_rounding = batch.lams.size == 1 and rows * columns <= SMALL_PROBLEM
+    affordable = columns < LARGEST_MATRIX and columns <= max(2 * rows, 400)
+    return members.loss.quadratic and shared and affordable and not to_rounding
+
+
+def reopen(batch: Batch, fit: Fit) -> Fit:
+    """`fit`, with the lanes that another solver might finish marked as running."""
+    out_of_steps = (fit.status == Status.MAX_STEPS) & (batch.max_steps < 0)
+    unfinished = out_of_steps | (fit.status == Status.STALLED)
+    return fit._replace(
+        status=fit.status.__array_namespace__().where(unfinished, RUNNING, fit.status)
+    )
+
+
+@jax.jit
+def run_chosen(batch: Batch, start: Fit) -> Fit:
+    first, *others = choose(batch)
+    fit = run(first, batch, start)
+    for solver in others:
+        # A loop of at most one trip, because `vmap` would run both branches of a `cond`.
+        def unfinished(carry: tuple[Fit, Array]) -> Array:
+            return carry[1] & (carry[0].status == RUNNING).any()
+
+        def finish(carry: tuple[Fit, Array], solver: Solver = solver) -> tuple[Fit, Array]:
+            return run(solver, batch, carry[0]), jnp.bool_(False)
+
+        fit, _ = jax.lax.while_loop(unfinished, finish, (reopen(batch, fit), jnp.bool_(True)))
+    return fit
+
+
+def _gram(batch: Batch) -> Gram:
+    columns = batch.data.shape[1]
+    together = sizes().batches_algebra or columns <= 48
+    width = min(batch.lams.size, 128, max(sizes().state_values // (4 * columns**2), 1))
+    return Gram(rounds=max(columns // 8, 1), width=width if together else 1)
+
+
+def _width(batch: Batch, values_per_lane: int) -> int:
+    """How many lanes share a pass."""
+    lanes, device = batch.lams.size, sizes()
+    # Without a path to follow, nothing is gained by solving some lanes before others.
+    columns = device.pass_columns * (1 if batch.lams.shape[1] > 20 or len(batch.lams) == 1 else 3)
+    widest = max(min(max(columns // batch.shape[0], 4), device.state_values // values_per_lane), 1)
+    return lanes if lanes <= widest + widest // 3 else widest
+
+
+def _newton(batch: Batch) -> Lanes:
+    (rows, columns), size, outputs = batch.data.shape, batch.size, batch.shape[0]
+    width = _width(batch, 4 * size**2)
+    wanted_rows = max(60 * columns * min(outputs, 3), 4000)
+    stride = 1 if batch.members.loss.quadratic else min(max(rows // wanted_rows, 1), LARGEST_STRIDE)
+    hessian_flops = rows * size * (size + columns)
+    step_flops = rows * (4 * size + 200 * outputs) * (1 + 12 / width) + 4 * size**3 + 2e6
+    patience = (
+        0 if hessian_flops <= 6e6 else min(max(round(hessian_flops / stride / step_flops), 1), 8)
+    )
+    return Lanes(
+        Newton(stride, patience),
+        width,
+        kept_groups=2,
+        max_steps=500,
+        together=patience == 0 and (sizes().batches_algebra or size <= 48),
+        refreshes_per_step=max(int(sizes().flops_per_second / 4 / hessian_flops), 1)
+        if hessian_flops > 1e8
+        else width,
+    )
+
+
+def _lbfgs(batch: Batch, max_steps: int) -> Lanes:
+    (rows, columns), outputs = batch.data.shape, batch.shape[0]
+    spectral = batch.smooth and columns < min(rows, LARGEST_MATRIX)
+    leading = min(400 // outputs, 64, columns) if spectral and outputs <= 32 else 0
+    stride = min(max(rows // max(6 * columns, 4000), 1), LARGEST_STRIDE)
+    width = _width(batch, 30 * batch.size + (outputs * (leading + 1)) ** 2 * bool(leading))
+    return Lanes(
+        LBFGS(stride, spectral, leading),
+        width,
+        kept_groups=0,
+        max_steps=max_steps,
+        together=sizes().batches_algebra,
+        refreshes_per_step=4,
+    )

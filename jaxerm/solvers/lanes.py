@@ -1,0 +1,360 @@
+"""Run a descent method on many lanes, a group at a time, with each pass over X shared by the group."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxerm.pytree import Array
+from jaxerm.solvers import objective as objectives
+from jaxerm.solvers.batch import RUNNING, Batch, Fit, flatten_lanes, pick, select, unflatten_lanes
+from jaxerm.solvers.line_search import Lane, enforce_budgets, judge
+from jaxerm.solvers.objective import MemberLoss, Objective
+from jaxerm.solvers.schedule import coarse_to_fine, interpolation_weights
+from jaxerm.status import Status
+
+
+class Setting(NamedTuple):
+    """What a method may read, besides its lane."""
+
+    batch: Batch
+    objective: Objective
+    shared: Any
+
+
+class Inheritance(NamedTuple):
+    """What a starting lane can take from the solved lanes on either side of it."""
+
+    memories: Any
+    weights: Array
+    """Both 0 when there is nothing to take."""
+    close: Array
+    """Whether the two are near enough for a blend of them to be trusted."""
+    warm: Array
+    """Whether the caller gave this lane a starting point."""
+
+
+class Method(Protocol):
+    """How one lane chooses its steps. Its large arrays are its `memory`."""
+
+    name: ClassVar[str]
+    max_idle_steps: ClassVar[int]
+
+    def share(self, batch: Batch, objective: Objective) -> Any: ...
+
+    def blank(self, setting: Setting) -> tuple[Any, Any]:
+        """A lane's notes and memory before it starts."""
+
+    def start(self, setting: Setting, lane: Lane, inherited: Inheritance) -> tuple[Lane, Any]: ...
+
+    def trial(self, lane: Lane) -> Array: ...
+
+    def review(self, setting: Setting, lane: Lane) -> Lane:
+        """React to the line search's verdict, perhaps by asking for new curvature."""
+
+    def refresh(self, setting: Setting, lane: Lane, memory: Any) -> tuple[Lane, Any]:
+        """Measure the curvature at the lane's point."""
+
+    def lend(self, setting: Setting, lanes: Lane, memories: Any, lender: Array) -> tuple[Lane, Any]:
+        """Let lanes that have no curvature yet use what `lender` has just measured."""
+
+    def direct(self, setting: Setting, lane: Lane, memory: Any) -> tuple[Lane, Any]:
+        """Choose the next direction, end the lane, or ask for new curvature."""
+
+
+class _Fixed(NamedTuple):
+    objective: Objective
+    shared: Any
+    order: Array
+    """Lane numbers, by member and then by falling λ."""
+    wanted: Array
+    warm: Array
+
+
+class _State(NamedTuple):
+    group: Array
+    lanes: Lane
+    memories: Any
+    kept: Any
+    """The memories of the first lanes solved on the current path."""
+    results: Fit
+    """For every lane, with points in place of coefficients."""
+    gradients: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Lanes:
+    """A solver that keeps `width` lanes in flight."""
+
+    method: Method
+    width: int
+    kept_groups: int
+    """How many of a path's first groups keep their memories, for later lanes to inherit."""
+    max_steps: int
+    together: bool
+    """Whether to work on all lanes at once, rather than only on those that need it."""
+    refreshes_per_step: int
+
+    @property
+    def name(self) -> str:
+        return self.method.name
+
+    def begin(self, batch: Batch, start: Fit) -> tuple[_Fixed, _State]:
+        objective = objectives.prepare(batch)
+        start, count = flatten_lanes(start), batch.lams.shape[1]
+        members = jnp.arange(batch.lams.size, dtype=jnp.int32) // count
+        order = members * count
+        if count > 1:
+            order += jnp.argsort(-batch.lams, axis=1).ravel().astype(jnp.int32)
+        valid = pick(objective.terms.valid, members) & (batch.lams.ravel() >= 0)
+        wanted = start.status == RUNNING
+        points = jax.vmap(partial(objectives.to_point, objective))(members, start.coefficients)
+        results = start._replace(
+            coefficients=points,
+            status=jnp.where(wanted & ~valid, jnp.int32(Status.INVALID_INPUT), start.status),
+        )
+        warm = jnp.isfinite(start.coefficients).all((1, 2))
+        fixed = _Fixed(objective, self.method.share(batch, objective), order, wanted, warm)
+
+        notes, memory = self.method.blank(Setting(batch, objective, fixed.shared))
+        lane = _idle_lane(objective, notes, batch.lams.size)
+        state = _State(
+            jnp.int32(0),
+            _repeat(lane, self.width),
+            _repeat(memory, self.width),
+            _repeat(memory, self._kept(batch)),
+            results,
+            jnp.zeros_like(points),
+        )
+        return fixed, self._load(batch, fixed, state) if self._one_group(batch) else state
+
+    def remaining(self, state: _State) -> Array:
+        return (state.results.status == RUNNING).sum()
+
+    def step(self, batch: Batch, fixed: _Fixed, state: _State) -> _State:
+        """Give directions to the lanes that lack one; once none does, pass over the data."""
+        method, setting = self.method, Setting(batch, fixed.objective, fixed.shared)
+        if not self._one_group(batch):
+            state = lax.while_loop(
+                lambda state: ~state.lanes.running.any(), partial(self._load, batch, fixed), state
+            )
+        lanes, memories = self._for_each(
+            lambda lanes: lanes.running & lanes.needs_curvature,
+            partial(method.refresh, setting),
+            (state.lanes, state.memories),
+            most=self.refreshes_per_step,
+            then=partial(method.lend, setting),
+        )
+        lanes, memories = self._for_each(
+            lambda lanes: lanes.running & lanes.needs_direction & ~lanes.needs_curvature,
+            partial(method.direct, setting),
+            (lanes, memories),
+            most=self.width,
+        )
+        max_steps = jnp.where(batch.max_steps >= 0, batch.max_steps, self.max_steps)
+        lanes = enforce_budgets(lanes, max_steps, method.max_idle_steps)
+
+        def try_step(lane: Lane) -> Lane:
+            trial = method.trial(lane)
+            evaluation = MemberLoss(batch, fixed.objective, lane.member).value_and_gradient(trial)
+            judged = judge(lane, trial, *evaluation)
+            return select(lane.running, method.review(setting, judged), lane)
+
+        lanes = lax.cond(
+            lanes.running.any() & ~lanes.waiting.any(),
+            partial(_map, try_step),
+            lambda same: same,
+            lanes,
+        )
+        results, gradients = jax.tree.map(
+            lambda table, rows: table.at[lanes.index].set(rows, mode="drop"),
+            (state.results, state.gradients),
+            (Fit(lanes.point, lanes.value, lanes.status, lanes.steps), lanes.gradient),
+        )
+        return state._replace(lanes=lanes, memories=memories, results=results, gradients=gradients)
+
+    def end(self, batch: Batch, fixed: _Fixed, state: _State, start: Fit) -> Fit:
+        results, start = state.results, flatten_lanes(start)
+        members = jnp.arange(batch.lams.size) // batch.lams.shape[1]
+        coefficients = jax.vmap(partial(objectives.to_coefficients, batch, fixed.objective))(
+            members, batch.lams.ravel(), results.coefficients
+        )
+        failed = (results.status == Status.INVALID_INPUT) | (results.status == Status.DIVERGED)
+        numbers = select(failed, (jnp.nan, jnp.nan), (coefficients, results.objective))
+        # The first evaluation only looks at the start, so it is not a step.
+        fit = Fit(*numbers, results.status, start.steps + jnp.maximum(results.steps - 1, 0))
+        return unflatten_lanes(select(fixed.wanted, fit, start), batch)
+
+    def _one_group(self, batch: Batch) -> bool:
+        return batch.lams.size <= self.width
+
+    def _kept(self, batch: Batch) -> int:
+        return self.kept_groups * self.width if batch.lams.shape[1] > self.width else 0
+
+    def _load(self, batch: Batch, fixed: _Fixed, state: _State) -> _State:
+        """Start the next group of lanes."""
+        setting, lams = Setting(batch, fixed.objective, fixed.shared), batch.lams.ravel()
+        count, total, kept = batch.lams.shape[1], batch.lams.size, self._kept(batch)
+        follows_path = count > self.width
+        span = count if follows_path else self.width
+        schedule = jax.tree.map(jnp.asarray, coarse_to_fine(span, self.width, kept))
+        first, turn = jnp.divmod(state.group, len(schedule.positions))
+        results = state.results
+
+        def lane_at(positions: Array) -> Array:
+            found = fixed.order.at[first * span + positions].get(mode="fill", fill_value=total)
+            return jnp.where(positions >= 0, found, total)
+
+        def is_solved(index: Array) -> Array:
+            return (
+                (index < total) & fixed.wanted[index] & (results.status[index] == Status.CONVERGED)
+            )
+
+        if kept:
+            slots = jnp.arange(self.width) + (turn - 1) * self.width
+            slots = jnp.where(turn > 0, slots, kept)
+            state = state._replace(
+                kept=jax.tree.map(
+                    lambda table, new: table.at[slots].set(new, mode="drop"),
+                    state.kept,
+                    state.memories,
+                )
+            )
+
+        def start(position: Array, parents: Array, donors: Array) -> tuple[Lane, Any]:
+            index = lane_at(position)
+            member, lam = jnp.minimum(index, total - 1) // count, lams[index]
+            strengths, loss_at_zero = pick(
+                (fixed.objective.terms.strengths, fixed.objective.terms.loss_at_zero), member
+            )
+            live = (index < total) & (results.status[index] == RUNNING)
+            notes, memory = self.method.blank(setting)
+            lane = _idle_lane(fixed.objective, notes, total)._replace(
+                index=jnp.where(live, index, total),
+                member=member,
+                strengths=strengths.times(lam),
+                loss_at_zero=loss_at_zero,
+                point=results.coefficients[index],
+                status=jnp.where(live, jnp.int32(RUNNING), jnp.int32(Status.FINISHED)),
+            )
+            nothing = jnp.zeros(2, lam.dtype)
+            inherited = Inheritance(
+                _repeat(memory, 2), nothing, jnp.bool_(False), fixed.warm[index]
+            )
+            if follows_path:
+                parents = lane_at(parents)
+                weights = interpolation_weights(
+                    jnp.log(lam), jnp.log(lams[parents]), is_solved(parents)
+                )
+                points, gradients = select(
+                    is_solved(parents),
+                    (results.coefficients[parents], state.gradients[parents]),
+                    (0, 0),
+                )
+                lane = select(
+                    is_solved(parents).any(), _guess(lane, weights, points, gradients), lane
+                )
+            if kept:
+                givers = lane_at(jnp.where(donors >= 0, schedule.positions.ravel()[donors], -1))
+                # Blending in λ itself errs towards too little curvature, which is the safe side.
+                blend = interpolation_weights(lam, lams[givers], is_solved(givers))
+                close = is_solved(givers).all() & (lams[givers[0]] <= 30 * lams[givers[1]])
+                memories = jax.tree.map(lambda table: table[donors], state.kept)
+                inherited = Inheritance(memories, blend, close, inherited.warm)
+            point, direction = select(lane.strengths.pinned, (0, 0), (lane.point, lane.direction))
+            return self.method.start(
+                setting, lane._replace(point=point, direction=direction), inherited
+            )
+
+        lanes, memories = _map(start, *(table[turn] for table in schedule))
+        return state._replace(group=state.group + 1, lanes=lanes, memories=memories)
+
+    def _for_each(
+        self,
+        chosen: Callable[[Lane], Array],
+        work: Callable[[Lane, Any], tuple[Lane, Any]],
+        group: tuple[Lane, Any],
+        most: int,
+        then: Callable[[Lane, Any, Array], tuple[Lane, Any]] | None = None,
+    ) -> tuple[Lane, Any]:
+        """Apply `work` to at most `most` of the chosen lanes and their memories."""
+        if self.together or self.width == 1:
+            return lax.while_loop(
+                lambda group: chosen(group[0]).any(),
+                lambda group: select(chosen(group[0]), _map(work, *group), group),
+                group,
+            )
+
+        def one(carry: tuple[Any, Array]) -> tuple[Any, Array]:
+            group, done = carry
+            slot = chosen(group[0]).argmax()
+            old = jax.tree.map(lambda leaf: lax.dynamic_index_in_dim(leaf, slot, 0, False), group)
+            group = jax.tree.map(
+                lambda leaf, old, new: (
+                    leaf if new is old else lax.dynamic_update_index_in_dim(leaf, new, slot, 0)
+                ),
+                *(group, old, work(*old)),
+            )
+            return then(*group, slot) if then else group, done + 1
+
+        return lax.while_loop(
+            lambda carry: chosen(carry[0][0]).any() & (carry[1] < most), one, (group, jnp.int32(0))
+        )[0]
+
+
+def _guess(lane: Lane, weights: Array, points: Array, gradients: Array) -> Lane:
+    """Interpolate both the point and its gradient, so that one step needs no pass over the data.
+
+    The direction leads to the same point without the small values that interpolation invents
+    around the places where coefficients leave zero.
+    """
+    point = weights @ points
+    invented = (lane.strengths.l1 > 0) & (point * (points[1] + points[2]) <= 0)
+    return lane._replace(
+        point=point,
+        gradient=weights @ gradients,
+        direction=jnp.where(invented, -point, 0),
+        needs_direction=jnp.bool_(True),
+    )
+
+
+def _idle_lane(objective: Objective, notes: Any, nowhere: int) -> Lane:
+    vector = jnp.zeros_like(objective.extent)
+    zero, count, no = jnp.zeros((), vector.dtype), jnp.int32(0), jnp.bool_(False)
+    return Lane(
+        index=jnp.int32(nowhere),
+        member=count,
+        strengths=pick(objective.terms.strengths, 0),
+        loss_at_zero=zero,
+        point=vector,
+        value=zero + jnp.inf,
+        gradient=vector,
+        direction=vector,
+        slope=zero,
+        length=zero + 1,
+        moved=vector,
+        gradient_change=vector,
+        rejections=count,
+        idle_steps=count,
+        certified=no,
+        needs_direction=no,
+        needs_curvature=no,
+        status=jnp.int32(Status.FINISHED),
+        steps=count,
+        notes=notes,
+    )
+
+
+def _repeat(tree: Any, times: int) -> Any:
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (times, *jnp.shape(leaf))), tree)
+
+
+def _map(function: Callable[..., Any], *groups: Any) -> Any:
+    """`vmap`, except that a single lane compiles to plain, unbatched code."""
+    if len(jax.tree.leaves(groups)[0]) > 1:
+        return jax.vmap(function)(*groups)
+    return jax.tree.map(lambda leaf: leaf[None], function(*pick(groups, 0)))
