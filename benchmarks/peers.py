@@ -78,7 +78,6 @@ def adelie(job):
     from threadpoolctl import threadpool_limits
 
     threadpool_limits(1, "blas")  # idle BLAS threads would spin against adelie's own
-    threads = 1 if job.folds else os.cpu_count()
 
     def fit(X, y, lams, tol):
         if job.loss == "softmax":
@@ -96,7 +95,7 @@ def adelie(job):
             irls_tol=tol,
             max_iters=10**8,
             early_exit=False,
-            n_threads=threads,
+            n_threads=os.cpu_count(),
             progress_bar=False,
         )
         return state.betas.toarray(), state.intercepts

@@ -51,7 +51,10 @@ def peer(job, name):
     fit, splits = PEERS[name].setup(job), job.splits()
     if not splits:
         return lambda lams, tol: [fit(job.X, job.y, lams, tol)]
-    threadpool_limits(1)  # a fold on each core beats all the cores on each fold
+    # scikit-learn fits a fold on each core. The others hold the GIL, so take the folds in turn.
+    threads = os.cpu_count() if PEERS[name].package == "scikit-learn" else 1
+    if threads > 1:
+        threadpool_limits(1)
 
     def fit_fold(train, test, lams, tol):
         X = job.X[train] if job.X.flags.c_contiguous else job.X.T.take(train, axis=1).T
@@ -60,7 +63,7 @@ def peer(job, name):
         return result
 
     def run(lams, tol):
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(threads) as pool:
             tasks = [pool.submit(fit, job.X, job.y, lams, tol)]
             tasks += [pool.submit(fit_fold, *split, lams, tol) for split in splits]
             return [task.result() for task in tasks]
