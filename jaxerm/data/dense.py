@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxerm.data.device import block_rows
-from jaxerm.pytree import Array, pytree
+from jaxerm.pytree import Array, pytree, static
 
 
 class Frame(NamedTuple):
@@ -30,16 +30,6 @@ def listed_rows(indices: Array, count: Array) -> Subset:
     return Subset(count, lambda positions: indices[positions])
 
 
-def sampled_rows(rows: int, stride: Array) -> Subset:
-    """One row from each run of `stride`, so that neither sorted nor periodic data misleads."""
-
-    def pick(positions: Array) -> Array:
-        mixed = positions.astype(jnp.uint32) * jnp.uint32(0x9E3779B1)
-        return positions * stride + ((mixed >> 13) ^ (mixed >> 23)).astype(jnp.int32) % stride
-
-    return Subset(rows // stride, pick)
-
-
 class Block(NamedTuple):
     """Some rows of X, in a frame. Coefficients end with the intercept, as if X ended with 1s."""
 
@@ -54,8 +44,14 @@ class Block(NamedTuple):
         return jnp.concatenate([per_row @ self.values, per_row.sum(1, keepdims=True)], 1)
 
     def gram(self, weights: Array) -> Array:
-        """Σᵢ weightᵢ·xᵢxᵢᵀ over the columns alone, for weights of shape (..., rows)."""
-        return jnp.einsum("...nd,ne->...de", weights[..., None] * self.values, self.values)
+        """Σᵢ weightᵢ·xᵢxᵢᵀ over the columns alone, for weights that are not negative."""
+        # One transposed copy serves as both operands; the barrier keeps XLA from making two.
+        scaled = lax.optimization_barrier((jnp.sqrt(weights)[:, None] * self.values).T)
+        return scaled @ scaled.T
+
+    def grams(self, weights: Array) -> Array:
+        """One `gram` for each row of `weights`, which may be negative."""
+        return jnp.einsum("knd,ne->kde", weights[..., None] * self.values, self.values)
 
     def project(self, basis: Array) -> "Block":
         """The same rows, with the columns of `basis` as their features."""
@@ -72,6 +68,8 @@ class Dense:
     """X as given. Blocks are cast, shifted and scaled as they are read, so X is never copied."""
 
     values: Array
+    near_origin: bool = static(default=False)
+    """Whether X was already shifted, so that products with it lose no digits."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -80,10 +78,22 @@ class Dense:
     def row(self, index: Array) -> Array:
         return self.values[index]
 
+    def mean_squares(self, frame: Frame) -> Array:
+        """Each row's mean square in `frame`."""
+        rows, columns = self.shape
+        length = block_rows(rows, columns)
+
+        def visit(index: Array, result: Array) -> Array:
+            block = lax.dynamic_slice_in_dim(self.values, index * length, length)
+            squares = jnp.square((block.astype(result.dtype) - frame.centre) * (1 / frame.scale))
+            return lax.dynamic_update_slice_in_dim(result, squares.mean(1), index * length, 0)
+
+        return lax.fori_loop(0, -(-rows // length), visit, jnp.zeros(rows, frame.scale.dtype))
+
     def sum_blocks(
         self,
         function: Callable[[Block, Array, Any], Any],
-        frame: Frame,
+        frame: Frame | None,
         weights: Array,
         per_row: Any = None,
         *,
@@ -116,7 +126,8 @@ class Dense:
                 def take(array: Array) -> Array:
                     return array.at[picked].get(mode="clip", wrap_negative_indices=False)
 
-            values = (take(self.values).astype(weights.dtype) - frame.centre) * (1 / frame.scale)
+            values = take(self.values).astype(weights.dtype)
+            values = values if frame is None else (values - frame.centre) * (1 / frame.scale)
             return function(
                 Block(values), jnp.where(live, take(weights), 0), jax.tree.map(take, per_row)
             )

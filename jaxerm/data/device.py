@@ -24,7 +24,7 @@ class Sizes(NamedTuple):
 
 
 # A CPU wants blocks that stay in its cache; an accelerator wants few, large kernels.
-CPU = Sizes(400_000, 4096, 12, 20_000_000, 5e10, batches_algebra=False)
+CPU = Sizes(400_000, 16_384, 12, 20_000_000, 5e10, batches_algebra=False)
 ACCELERATOR = Sizes(64_000_000, 1 << 18, 128, 200_000_000, 5e12, batches_algebra=True)
 
 
@@ -49,6 +49,9 @@ def to_device(values: np.ndarray, dtype: np.dtype, origin: np.ndarray | None = N
     # Short runs of rows keep a change of order within the cache.
     length = max(50_000 // values.shape[1], 32)
     for first in range(0, len(values), length):
-        rows = values[first : first + length]
-        aligned[first : first + length] = rows if origin is None else rows - origin
+        run = slice(first, first + length)
+        if origin is None:
+            aligned[run] = values[run]
+        else:
+            np.subtract(values[run], origin, out=aligned[run])
     return jax.device_put(aligned)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxerm.data.convert import match_columns, require_finite
-from jaxerm.data.dense import Block, Frame, listed_rows
+from jaxerm.data.dense import Block, listed_rows
 from jaxerm.fitting import checks
 from jaxerm.fitting.job import Job, open_job
 from jaxerm.fitting.layout import namespace
@@ -127,7 +127,6 @@ def _map_lanes(function: Callable[..., Array], *tables: Array) -> Array:
 @jax.jit
 @full_precision
 def _mean_losses(batch: Batch, coefficients: Array, listed: tuple[Array, int] | None) -> Array:
-    origin = jnp.zeros(batch.data.shape[1], coefficients.dtype)
     lanes = min(coefficients.shape[0] * coefficients.shape[1], _LANES_AT_ONCE)
 
     def mean_loss(member: Array, coefficients: Array) -> Array:
@@ -139,7 +138,7 @@ def _mean_losses(batch: Batch, coefficients: Array, listed: tuple[Array, int] | 
 
         total, weight = batch.data.sum_blocks(
             sums,
-            Frame(origin, origin + 1),
+            None,
             own.weights,
             (own.y, own.offset),
             subset=listed and listed_rows(*listed),

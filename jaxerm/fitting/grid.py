@@ -48,7 +48,9 @@ def _ends(batch: Batch, null: Array) -> tuple[Array, Array]:
         sparse, ridged = (l1 > 0) & ~pinned, (l2 > 0) & ~pinned
         pull = jnp.where(sparse | ridged, abs(gradient), 0).max()
         straight = jnp.nan_to_num(pull * pull / abs(value), posinf=0)
-        curvature = jnp.maximum(loss.mean_curvature(point).mean(), 0.1 * straight)
+        curvature = jnp.maximum(
+            loss.mean_curvature(point, (loss.weights, None)).mean(), 0.1 * straight
+        )
 
         # Tall data can be fitted almost without a penalty; wide data would be interpolated.
         is_tall = (loss.weights > 0).sum() > batch.data.shape[1]

@@ -40,7 +40,7 @@ class Job:
     result_dtype: np.dtype
     plain: bool
     origin: np.ndarray | None
-    """What was taken from each row of X, in float64, before X was rounded to float32."""
+    """What was taken from each row of X, on its way to the device."""
     progress: Progress
 
     def with_lams(self, lams: Array) -> Batch:
@@ -135,12 +135,12 @@ class Job:
 
     def solution(self, fit: Fit, lams: Array, method: str) -> Solution:
         if self.origin is not None:
-            shift = (fit.coefficients[..., :-1] * self.origin.astype(_SINGLE)).sum(-1)
-            fit = fit._replace(coefficients=fit.coefficients.at[..., -1].add(-shift))
-        if self.plain:
-            numbers = (leaf.astype(self.result_dtype) for leaf in (fit.coefficients, fit.objective))
-            fit = Fit(*numbers, fit.status, fit.steps)
-        else:
+            xp, slopes = layout.namespace(fit), fit.coefficients[..., :-1]
+            intercept = fit.coefficients[..., -1:] - (slopes * self.origin).sum(-1, keepdims=True)
+            fit = fit._replace(coefficients=xp.concatenate([slopes, intercept], -1))
+        numbers = (leaf.astype(self.result_dtype) for leaf in (fit.coefficients, fit.objective))
+        fit = Fit(*numbers, fit.status, fit.steps)
+        if not self.plain:
             lams = jnp.asarray(lams, self.result_dtype)
         return layout.to_solution(self.problem, self.layout, fit, lams, method)
 
@@ -177,9 +177,9 @@ def open_job(
     tol = _setting(tol, "tol", 1e-4 if result_dtype == _SINGLE else 1e-6)
     dtype = _DOUBLE if plain and (is_cheap or tol < 1e-5) else result_dtype
     with jax.enable_x64(True) if plain else contextlib.nullcontext():
-        values, origin = _place(X, dtype, problem.intercept)
+        data, origin = _place(problem, dtype, to_iterate=plain and not is_cheap)
         batch = Batch(
-            Dense(values),
+            data,
             _members(problem, shape, dtype),
             lams=np.zeros((1, 1), dtype),
             tol=layout.namespace(tol).asarray(tol, dtype),
@@ -218,15 +218,24 @@ def _step_budget(max_steps: Any) -> Array:
     return np.int32(min(_setting(max_steps, "max_steps", DEFAULT_STEPS), 2**31 - 2))
 
 
-def _place(X: Array, dtype: np.dtype, may_shift: bool) -> tuple[Array, np.ndarray | None]:
-    """X for the device, and the origin that was subtracted from it, if any."""
+def _place(problem: Problem, dtype: np.dtype, to_iterate: bool) -> tuple[Dense, np.ndarray | None]:
+    """X for the device, and the origin that was subtracted from its rows, if any.
+
+    The one copy that a NumPy array needs is the place to shift it: before any rounding to
+    float32, and to spare an iterative solver from shifting it on every pass.
+    """
+    X, weights = problem.X, problem.weights
     if isinstance(X, jax.Array):
-        return X, None
-    if X.dtype.itemsize > dtype.itemsize == 4 and may_shift:
-        origin = np.median(X[:: max(len(X) // 256, 1)], axis=0)
-        return device.to_device(X, dtype, origin), origin
+        return Dense(X), None
     stored = X.dtype.newbyteorder("=") if X.dtype.itemsize < dtype.itemsize else dtype
-    return device.to_device(X, stored), None
+    is_rounded = X.dtype.itemsize > dtype.itemsize == 4
+    saves_time = to_iterate and stored == dtype and X.size > SMALL_PROBLEM
+    if not (problem.intercept and (is_rounded or saves_time)):
+        return Dense(device.to_device(X, stored)), None
+    known = weights is not None and not is_traced(weights) and weights.any()
+    live = np.flatnonzero(weights) if known else np.arange(len(X))
+    origin = np.median(X[live[:: max(len(live) // 100, 1) | 1]], axis=0)
+    return Dense(device.to_device(X, stored, origin), near_origin=saves_time), origin
 
 
 def _to_host(tree: Any) -> Any:

@@ -44,4 +44,4 @@ def with_hyperparameters(problem: Problem, values: dict[str, Any]) -> Problem:
     return problem
 
 
-_PROBLEM_FIELDS = ("penalty", "standardize", "intercept")
+_PROBLEM_FIELDS = ("penalty", "standardize")

@@ -113,3 +113,13 @@ def select(condition: Array, chosen: Any, otherwise: Any) -> Any:
         )
 
     return jax.tree.map(choose, chosen, otherwise)
+
+
+def ranks_and_slots(chosen: Array) -> tuple[Array, Array]:
+    """Each lane's place among the chosen ones, and the lane in each place.
+
+    For a group's few lanes, this compiles to far less than `flatnonzero` does.
+    """
+    lanes = jnp.arange(len(chosen), dtype=jnp.int32)
+    ranks = (chosen & (lanes < lanes[:, None])).sum(1, dtype=jnp.int32)
+    return ranks, jnp.where(chosen & (ranks == lanes[:, None]), lanes, 0).max(1)

@@ -1,5 +1,7 @@
 """Which solvers run, from shapes and types alone. Each takes the lanes that the one before left."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -71,18 +73,28 @@ def _gram(batch: Batch) -> Gram:
     return Gram(rounds=max(columns // 8, 1), width=width if together else 1)
 
 
-def _width(batch: Batch, values_per_lane: int) -> int:
-    """How many lanes share a pass."""
-    lanes, device = batch.lams.size, sizes()
-    # Without a path to follow, nothing is gained by solving some lanes before others.
-    columns = device.pass_columns * (1 if batch.lams.shape[1] > 20 or len(batch.lams) == 1 else 3)
-    widest = max(min(max(columns // batch.shape[0], 4), device.state_values // values_per_lane), 1)
-    return lanes if lanes <= widest + widest // 3 else widest
+def _grouping(batch: Batch, values_per_lane: int) -> dict[str, Any]:
+    """How many lanes share a pass, and how many of a path's lanes start cold."""
+    (members, count), device = batch.lams.shape, sizes()
+    affordable = max(device.state_values // values_per_lane, 2)
+    anchors = min(max(device.pass_columns // batch.shape[0], 4), affordable)
+    widest = min(3 * anchors + anchors // 3, affordable)
+    if count <= anchors + anchors // 3:
+        groups = -(-members * count // widest)
+        widths, anchors = [anchors // 3, -(-members * count // groups)], 0
+    else:
+        rest = max(count - 2 * anchors, anchors)
+        widths = [anchors // 3, anchors, max(-(-rest // -(-rest // widest)), anchors)]
+    # Narrower passes repay their compilation only when a pass takes a while.
+    is_slow = batch.data.shape[0] * (batch.size + 100) > device.flops_per_second * 1e-5
+    narrower = {width for width in widths if is_slow and 0 < width <= 0.6 * widths[-1]}
+    return {"widths": (*sorted(narrower), widths[-1]), "anchors": anchors}
 
 
 def _newton(batch: Batch) -> Lanes:
     (rows, columns), size, outputs = batch.data.shape, batch.size, batch.shape[0]
-    width = _width(batch, 4 * size**2)
+    grouping = _grouping(batch, 3 * size**2)
+    width = grouping["anchors"] or grouping["widths"][-1]
     wanted_rows = max(60 * columns * min(outputs, 3), 4000)
     stride = 1 if batch.members.loss.quadratic else min(max(rows // wanted_rows, 1), LARGEST_STRIDE)
     hessian_flops = rows * size * (size + columns)
@@ -92,13 +104,10 @@ def _newton(batch: Batch) -> Lanes:
     )
     return Lanes(
         Newton(stride, patience),
-        width,
-        kept_groups=2,
+        **grouping,
         max_steps=500,
         together=patience == 0 and (sizes().batches_algebra or size <= 48),
-        refreshes_per_step=max(int(sizes().flops_per_second / 4 / hessian_flops), 1)
-        if hessian_flops > 1e8
-        else width,
+        refreshes_per_step=min(max(int(sizes().flops_per_second / 2 / hessian_flops), 1), 1000),
     )
 
 
@@ -107,11 +116,10 @@ def _lbfgs(batch: Batch, max_steps: int) -> Lanes:
     spectral = batch.smooth and columns < min(rows, LARGEST_MATRIX)
     leading = min(400 // outputs, 64, columns) if spectral and outputs <= 32 else 0
     stride = min(max(rows // max(6 * columns, 4000), 1), LARGEST_STRIDE)
-    width = _width(batch, 30 * batch.size + (outputs * (leading + 1)) ** 2 * bool(leading))
+    grouping = _grouping(batch, 30 * batch.size + (outputs * (leading + 1)) ** 2 * bool(leading))
     return Lanes(
         LBFGS(stride, spectral, leading),
-        width,
-        kept_groups=0,
+        **grouping,
         max_steps=max_steps,
         together=sizes().batches_algebra,
         refreshes_per_step=4,

@@ -7,11 +7,21 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxerm.pytree import Array
 from jaxerm.solvers import objective as objectives
-from jaxerm.solvers.batch import RUNNING, Batch, Fit, flatten_lanes, pick, select, unflatten_lanes
+from jaxerm.solvers.batch import (
+    RUNNING,
+    Batch,
+    Fit,
+    flatten_lanes,
+    pick,
+    ranks_and_slots,
+    select,
+    unflatten_lanes,
+)
 from jaxerm.solvers.line_search import Lane, enforce_budgets, judge
 from jaxerm.solvers.objective import MemberLoss, Objective
 from jaxerm.solvers.schedule import coarse_to_fine, interpolation_weights
@@ -43,6 +53,8 @@ class Method(Protocol):
 
     name: ClassVar[str]
     max_idle_steps: ClassVar[int]
+    inherits: ClassVar[bool]
+    """Whether `start` uses the memories of solved lanes."""
 
     def share(self, batch: Batch, objective: Objective) -> Any: ...
 
@@ -88,12 +100,13 @@ class _State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Lanes:
-    """A solver that keeps `width` lanes in flight."""
+    """The solver that drives a `Method`."""
 
     method: Method
-    width: int
-    kept_groups: int
-    """How many of a path's first groups keep their memories, for later lanes to inherit."""
+    widths: tuple[int, ...]
+    """The numbers of lanes that a pass is compiled for, rising. The last is the group's size."""
+    anchors: int
+    """How many lanes of a path start cold. With 0, all do."""
     max_steps: int
     together: bool
     """Whether to work on all lanes at once, rather than only on those that need it."""
@@ -102,6 +115,10 @@ class Lanes:
     @property
     def name(self) -> str:
         return self.method.name
+
+    @property
+    def width(self) -> int:
+        return self.widths[-1]
 
     def begin(self, batch: Batch, start: Fit) -> tuple[_Fixed, _State]:
         objective = objectives.prepare(batch)
@@ -158,18 +175,8 @@ class Lanes:
         max_steps = jnp.where(batch.max_steps >= 0, batch.max_steps, self.max_steps)
         lanes = enforce_budgets(lanes, max_steps, method.max_idle_steps)
 
-        def try_step(lane: Lane) -> Lane:
-            trial = method.trial(lane)
-            evaluation = MemberLoss(batch, fixed.objective, lane.member).value_and_gradient(trial)
-            judged = judge(lane, trial, *evaluation)
-            return select(lane.running, method.review(setting, judged), lane)
-
-        lanes = lax.cond(
-            lanes.running.any() & ~lanes.waiting.any(),
-            partial(_map, try_step),
-            lambda same: same,
-            lanes,
-        )
+        ready = lanes.running.any() & ~lanes.waiting.any()
+        lanes = lax.cond(ready, partial(self._try_steps, setting), lambda same: same, lanes)
         results, gradients = jax.tree.map(
             lambda table, rows: table.at[lanes.index].set(rows, mode="drop"),
             (state.results, state.gradients),
@@ -189,19 +196,42 @@ class Lanes:
         fit = Fit(*numbers, results.status, start.steps + jnp.maximum(results.steps - 1, 0))
         return unflatten_lanes(select(fixed.wanted, fit, start), batch)
 
+    def _try_steps(self, setting: Setting, lanes: Lane) -> Lane:
+        """One pass over the data, as narrow as the running lanes allow."""
+        trials = _map(self.method.trial, lanes)
+
+        def evaluate(member: Array, point: Array) -> tuple[Array, Array]:
+            return MemberLoss(setting.batch, setting.objective, member).value_and_gradient(point)
+
+        def evaluate_running(width: int) -> tuple[Array, Array]:
+            if width == self.width:
+                return _map(evaluate, lanes.member, trials)
+            found = _map(evaluate, lanes.member[slots[:width]], trials[slots[:width]])
+            return jax.tree.map(lambda leaf: leaf[ranks], found)
+
+        ranks, slots = ranks_and_slots(lanes.running)
+        needed = (lanes.running.sum() > np.array(self.widths)).sum()
+        evaluations = lax.switch(
+            needed, [partial(evaluate_running, width) for width in self.widths]
+        )
+        judged = _map(
+            lambda *lane: self.method.review(setting, judge(*lane)), lanes, trials, *evaluations
+        )
+        return select(lanes.running, judged, lanes)
+
     def _one_group(self, batch: Batch) -> bool:
-        return batch.lams.size <= self.width
+        return batch.lams.size <= self.width and not self.anchors
 
     def _kept(self, batch: Batch) -> int:
-        return self.kept_groups * self.width if batch.lams.shape[1] > self.width else 0
+        return 2 * self.anchors * self.method.inherits
 
     def _load(self, batch: Batch, fixed: _Fixed, state: _State) -> _State:
         """Start the next group of lanes."""
         setting, lams = Setting(batch, fixed.objective, fixed.shared), batch.lams.ravel()
         count, total, kept = batch.lams.shape[1], batch.lams.size, self._kept(batch)
-        follows_path = count > self.width
+        follows_path = self.anchors > 0
         span = count if follows_path else self.width
-        schedule = jax.tree.map(jnp.asarray, coarse_to_fine(span, self.width, kept))
+        schedule = jax.tree.map(jnp.asarray, coarse_to_fine(span, self.anchors or span, self.width))
         first, turn = jnp.divmod(state.group, len(schedule.positions))
         results = state.results
 
@@ -215,11 +245,11 @@ class Lanes:
             )
 
         if kept:
-            slots = jnp.arange(self.width) + (turn - 1) * self.width
+            slots = jnp.arange(self.anchors) + (turn - 1) * self.anchors
             slots = jnp.where(turn > 0, slots, kept)
             state = state._replace(
                 kept=jax.tree.map(
-                    lambda table, new: table.at[slots].set(new, mode="drop"),
+                    lambda table, new: table.at[slots].set(new[: self.anchors], mode="drop"),
                     state.kept,
                     state.memories,
                 )
@@ -259,7 +289,11 @@ class Lanes:
                     is_solved(parents).any(), _guess(lane, weights, points, gradients), lane
                 )
             if kept:
-                givers = lane_at(jnp.where(donors >= 0, schedule.positions.ravel()[donors], -1))
+                givers = lane_at(
+                    jnp.where(
+                        donors >= 0, schedule.positions[:2, : self.anchors].ravel()[donors], -1
+                    )
+                )
                 # Blending in λ itself errs towards too little curvature, which is the safe side.
                 blend = interpolation_weights(lam, lams[givers], is_solved(givers))
                 close = is_solved(givers).all() & (lams[givers[0]] <= 30 * lams[givers[1]])

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import cho_solve
 
-from jaxerm.data.dense import sampled_rows
+from jaxerm.data.sample import Sample, draw_sample
 from jaxerm.pytree import Array
 from jaxerm.solvers.batch import RUNNING, Batch, pick, select
 from jaxerm.solvers.gap import penalised_gap
@@ -57,24 +57,23 @@ class LBFGS:
     """How many leading directions get the true Hessian."""
     name: ClassVar[str] = "L-BFGS"
     max_idle_steps: ClassVar[int] = 200
+    inherits: ClassVar[bool] = False
 
-    def share(self, batch: Batch, objective: Objective) -> Spectrum | None:
+    def share(self, batch: Batch, objective: Objective) -> tuple[Sample | None, Spectrum | None]:
+        sample, weights, subset = None, objective.terms.weights.mean(0), None
+        if self.stride > 1:
+            sample = draw_sample(batch.data, objective.frame, objective.extent.max(), self.stride)
+            weights, subset = sample.rows(weights)
         if not self.spectral:
-            return None
-        weights, columns = objective.terms.weights.mean(0), batch.data.shape[1]
-        gram = self.stride * batch.data.sum_blocks(
-            lambda block, weights, _: block.gram(weights),
-            objective.frame,
-            weights,
-            subset=sampled_rows(len(weights), self.stride),
+            return sample, None
+        gram = batch.data.sum_blocks(
+            lambda block, weights, _: block.gram(weights), objective.frame, weights, subset=subset
         )
-        # Every standardised column has variance 1, even a rare one that the sample missed.
-        gram += jnp.diag(jnp.where(jnp.diagonal(gram) < 0.3, 1 - jnp.diagonal(gram), 0))
         strengths = pick(objective.terms.strengths, 0)
         pinned = strengths.pinned.reshape(batch.shape).all(0)[:-1]
-        ridge = jnp.nan_to_num(strengths.l2[:columns])
+        ridge = jnp.nan_to_num(strengths.l2[: len(gram)])
         ridge = ridge / geometric_mean(ridge, ~pinned) + 1e3 * jnp.finfo(ridge.dtype).eps
-        return joint_spectrum(without_pinned(gram, pinned), ridge)
+        return sample, joint_spectrum(without_pinned(gram, pinned), ridge)
 
     def blank(self, setting: Setting) -> tuple[Notes, Memory]:
         batch, dtype = setting.batch, setting.batch.lams.dtype
@@ -105,10 +104,10 @@ class LBFGS:
         return lane._replace(notes=notes, needs_curvature=outdated)
 
     def refresh(self, setting: Setting, lane: Lane, memory: Memory) -> tuple[Lane, Memory]:
-        batch, spectrum = setting.batch, setting.shared
+        batch, (sample, spectrum) = setting.batch, setting.shared
         loss = MemberLoss(batch, setting.objective, lane.member)
-        sample = sampled_rows(len(loss.weights), self.stride)
-        curvature = loss.mean_curvature(lane.point, sample)
+        rows = (loss.weights, None) if sample is None else sample.rows(loss.weights)
+        curvature = loss.mean_curvature(lane.point, rows)
         # Where the loss is straight, the gradient still gives the curvature a scale.
         straight = jnp.nan_to_num(jnp.square(lane.gradient).max() / lane.magnitude, posinf=0)
         least = jnp.maximum(1e-4 * curvature.max(), 1e-2 * straight)
@@ -121,7 +120,7 @@ class LBFGS:
         diagonal = curvature[:, None] * jnp.append(gram, 1) + jnp.append(ridge, 0)
         if self.leading:
             lead = slice(-self.leading, None)
-            head = self.stride * loss.hessian(lane.point, sample, spectrum.basis[:, lead])
+            head = loss.hessian(lane.point, rows, spectrum.basis[:, lead])
             floor = 0.01 * diagonal[:, -self.leading - 1 :] + jnp.append(ridge[lead], 0)
             head = jnp.linalg.cholesky(head + jnp.diag(floor.ravel()))
             plain = jnp.diag(jnp.sqrt(diagonal[:, -self.leading - 1 :].ravel()))
@@ -226,7 +225,7 @@ class LBFGS:
         tables = vectors.reshape(-1, *batch.shape)
         if not self.spectral:
             return (tables / memory.diagonal).reshape(vectors.shape)
-        basis = setting.shared.basis
+        basis = setting.shared[1].basis
         tables = jnp.concatenate([tables[..., :-1] @ basis, tables[..., -1:]], -1)
         solved = tables / memory.diagonal
         if self.leading:

@@ -9,21 +9,28 @@ import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 
-from jaxerm.data.dense import sampled_rows
+from jaxerm.data.sample import Sample, draw_sample
 from jaxerm.pytree import Array
 from jaxerm.solvers import active_set
-from jaxerm.solvers.batch import RUNNING, Batch, select
+from jaxerm.solvers.batch import RUNNING, Batch, ranks_and_slots, select
 from jaxerm.solvers.lanes import Inheritance, Setting
 from jaxerm.solvers.line_search import Lane
 from jaxerm.solvers.objective import MemberLoss, Objective
 from jaxerm.status import Status
 
+import os
+
+CAP = float(os.environ.get("CAP", 2))
+START = int(os.environ.get("START", 3))
 MARGIN = 10
 """The decrement must be this many times below the tolerance."""
 LARGEST_STRIDE = 8
 """A sample of one row in k can overstate curvature k-fold, so k stays below the margin."""
 _TRUSTED_AGE = 4
+_LOCAL = 1e-4
+"""Below this relative decrement, a Hessian is worth measuring to finish on."""
 _NEVER = 1_000_000
 
 
@@ -33,8 +40,7 @@ class Notes(NamedTuple):
     measured_nearby: Array
     """Whether that was close to the minimum."""
     may_borrow: Array
-    stride: Array
-    """The next measurement samples one row in this many."""
+    may_sample: Array
     sampled: Array
     jitter: Array
     """Relative damping that lets a singular Hessian be factorised."""
@@ -53,9 +59,12 @@ class Newton:
     """How many slow steps a new Hessian is worth. With 0, every step gets one."""
     name: ClassVar[str] = "Newton"
     max_idle_steps: ClassVar[int] = 30
+    inherits: ClassVar[bool] = True
 
-    def share(self, batch: Batch, objective: Objective) -> None:
-        return None
+    def share(self, batch: Batch, objective: Objective) -> Sample | None:
+        if self.stride == 1:
+            return None
+        return draw_sample(batch.data, objective.frame, objective.extent.max(), self.stride)
 
     def blank(self, setting: Setting) -> tuple[Notes, Array]:
         size, dtype = setting.batch.size, setting.batch.lams.dtype
@@ -64,7 +73,7 @@ class Newton:
             age=jnp.int32(_NEVER),
             measured_nearby=no,
             may_borrow=no,
-            stride=jnp.int32(self.stride),
+            may_sample=jnp.bool_(self.stride > 1),
             sampled=no,
             jitter=zero + 4 * size**0.5 * jnp.finfo(dtype).eps,
             damping=zero,
@@ -105,19 +114,20 @@ class Newton:
         damping = jnp.where(too_long, natural, notes.damping * jnp.where(lane.length == 1, 0.2, 2))
         notes = notes._replace(
             age=notes.age + accepted,
-            stride=jnp.where(misled, 1, notes.stride),
+            may_sample=notes.may_sample & ~misled,
             damping=jnp.where(accepted, damping, notes.damping),
         )
         return lane._replace(notes=notes, needs_curvature=outdated)
 
     def refresh(self, setting: Setting, lane: Lane, memory: Array) -> tuple[Lane, Array]:
-        stride, loss = lane.notes.stride, MemberLoss(setting.batch, setting.objective, lane.member)
-        if self.stride == 1:
-            hessian = loss.hessian(lane.point, None)
-        else:
-            hessian = stride * loss.hessian(lane.point, sampled_rows(len(loss.weights), stride))
-        notes = lane.notes._replace(
-            age=jnp.int32(0), sampled=stride > 1, may_borrow=jnp.bool_(False)
+        notes, loss = lane.notes, MemberLoss(setting.batch, setting.objective, lane.member)
+        sample = setting.shared
+        rows = (
+            (loss.weights, None) if sample is None else sample.rows(loss.weights, ~notes.may_sample)
+        )
+        hessian = loss.hessian(lane.point, rows)
+        notes = notes._replace(
+            age=jnp.int32(0), sampled=notes.may_sample, may_borrow=jnp.bool_(False)
         )
         lane = lane._replace(
             notes=notes,
@@ -130,17 +140,42 @@ class Newton:
     def lend(
         self, setting: Setting, lanes: Lane, memories: Array, lender: Array
     ) -> tuple[Lane, Any]:
-        notes, batch = lanes.notes, setting.batch
-        borrows = notes.may_borrow & lanes.needs_curvature
-        if len(batch.members.y) > 1 and not batch.members.loss.quadratic:
-            borrows &= lanes.member == lanes.member[lender]
-        if len(batch.members.weights) > 1 and batch.members.loss.quadratic:
-            borrows &= lanes.member == lanes.member[lender]
-        notes = notes._replace(
-            age=jnp.where(borrows, 1, notes.age), may_borrow=notes.may_borrow & ~borrows
+        batch, notes, hessian = setting.batch, lanes.notes, memories[lender]
+        quadratic, alike = batch.members.loss.quadratic, lanes.member == lanes.member[lender]
+        # Lanes near the lender have nearly its Hessian, even in the directions of rare columns.
+        apart = lanes.point - lanes.point[lender]
+        reach = jnp.square(apart * setting.objective.extent).max(1) * _score_curvature(
+            batch, hessian
         )
-        lanes = lanes._replace(notes=notes, needs_curvature=lanes.needs_curvature & ~borrows)
-        return lanes, select(borrows, memories[lender][None], memories)
+        close = (reach <= 0.1 * lanes.magnitude) & (
+            ((apart @ hessian) * apart).sum(1) <= 1e-2 * lanes.magnitude
+        )
+        will_do = (reach <= 0.5 * lanes.magnitude) & (notes.decrement > _LOCAL * lanes.magnitude)
+        borrows = alike & (close & (notes.age > 1) | (close | will_do) & lanes.needs_curvature)
+        borrows &= notes.may_sample | ~notes.sampled[lender]
+        # At a cold start any member's Hessian is a fair guess, unless it has to be exact.
+        anyones = len(batch.members.weights) == 1 if quadratic else len(batch.members.y) == 1
+        borrows |= notes.may_borrow & lanes.needs_curvature & (alike | anyones)
+        notes = select(
+            borrows,
+            notes._replace(
+                age=1,
+                may_borrow=False,
+                measured_nearby=close & alike,
+                sampled=notes.sampled[lender],
+            ),
+            notes,
+        )
+        lanes = lanes._replace(
+            notes=notes,
+            moved=select(borrows, 0, lanes.moved),
+            needs_direction=lanes.needs_direction | borrows & lanes.needs_curvature,
+            needs_curvature=lanes.needs_curvature & ~borrows,
+        )
+        borrowers = ranks_and_slots(borrows)[1]
+        return lanes, lax.fori_loop(
+            0, borrows.sum(), lambda i, table: table.at[borrowers[i]].set(hessian), memories
+        )
 
     def direct(self, setting: Setting, lane: Lane, memory: Array) -> tuple[Lane, Array]:
         batch, notes = setting.batch, lane.notes
@@ -151,8 +186,17 @@ class Newton:
         straight = jnp.nan_to_num(lane.gradient @ lane.gradient / lane.magnitude, posinf=0)
         jitter = notes.jitter * (diagonal + eps * jnp.maximum(diagonal.max(), straight))
         jitter += jnp.finfo(memory.dtype).tiny
+        # A column whose few rows have lost their curvature must not be thrown far past its optimum.
+        curvature = _score_curvature(batch, hessian)
+        pull = (
+            abs(lane.strengths.steepest_slope(lane.point, lane.gradient)) * setting.objective.extent
+        )
+        leash = jnp.maximum(
+            pull * jnp.sqrt(curvature / lane.magnitude) / CAP - diagonal - lane.strengths.l2, 0
+        )
+        leash = jnp.where((lane.steps > START) & (leash > 0) & (not quadratic), leash, 0)
         model = active_set.Model(
-            lane.point, lane.gradient, hessian, jitter + notes.damping, lane.strengths
+            lane.point, lane.gradient, hessian, jitter + leash + notes.damping, lane.strengths
         )
         evaluated = jnp.isfinite(lane.value)
         guess = lane.point + jnp.where(evaluated, 0, lane.direction)
@@ -162,7 +206,6 @@ class Newton:
         # A small decrement proves nothing while the step is long: the curvature can change
         # along it (an outlying row, separated classes), or the jitter may be all that limits it.
         reach = jnp.linalg.norm(step if quadratic else step * setting.objective.extent)
-        curvature = diagonal.reshape(batch.shape)[:, -1].sum()
         steady = reach * reach * curvature <= 0.01 * lane.magnitude
 
         fresh = (notes.age == 0) | quadratic
@@ -170,7 +213,7 @@ class Newton:
         nearby = jnp.where(fresh, decrement <= 1e-2 * lane.magnitude, notes.measured_nearby)
         trusted = fresh | nearby & (notes.age <= _TRUSTED_AGE)
         small = evaluated & (MARGIN * decrement <= jnp.maximum(batch.tol, eps) * lane.magnitude)
-        certified = small & steady & trusted & exact & (notes.damping == 0)
+        certified = small & steady & trusted & exact & (notes.damping == 0) & ~leash.any()
         slow = decrement > 0.25 * notes.decrement
         reached = MARGIN * decrement <= jnp.maximum(batch.goal, (300 * eps) ** 2) * abs(lane.value)
         at_rounding = slow & (measured | (decrement <= eps * lane.magnitude))
@@ -186,8 +229,8 @@ class Newton:
         )
         unbounded = has_free_columns & runaway & (runaway_steps >= 4) & exhausted & (not quadratic)
 
-        watch = drifting & (has_free_columns | small)
-        local = decrement <= 1e-4 * lane.magnitude
+        watch = drifting & (has_free_columns | small & (notes.age > 1))
+        local = decrement <= _LOCAL * lane.magnitude
         outdated = (
             ~fresh
             & evaluated
@@ -221,12 +264,17 @@ class Newton:
             moved=onward.moved,
             needs_curvature=outdated | singular & ~fresh & evaluated,
             notes=notes._replace(
-                stride=jnp.where(sample_fails, 1, notes.stride),
+                may_sample=notes.may_sample & ~sample_fails,
                 jitter=notes.jitter * jnp.where(singular & (fresh | ~evaluated), 16, 1),
                 damping=jnp.where(overdamped, 0, notes.damping),
             ),
         )
         return select(again, retry, onward)._replace(status=status.astype(jnp.int32)), hessian
+
+
+def _score_curvature(batch: Batch, hessian: Array) -> Array:
+    """The loss's mean second derivative. Scores are measured in units of √(objective / this)."""
+    return jnp.diagonal(hessian).reshape(batch.shape)[:, -1].sum()
 
 
 def _bfgs_update(hessian: Array, lane: Lane) -> Array:

@@ -21,6 +21,9 @@ from jaxerm.solvers.scaling import Strengths
 ABSENT = -1e30
 """The score of a class that has no weight. It gives probability 0, and unlike −∞, no NaN."""
 
+Rows = tuple[Array, Subset | None]
+"""Weights, and the rows to sum them over."""
+
 
 class Terms(NamedTuple):
     """What each member's objective needs besides the batch."""
@@ -149,18 +152,33 @@ class MemberLoss:
         )
 
     def value_and_gradient(self, point: Array) -> tuple[Array, Array]:
+        # Where it loses nothing, moving the coefficients is cheaper than moving every row.
+        data = self.batch.data
+        is_raw = data.near_origin or not self.batch.intercept
+
+        def to_rows_units(point: Array) -> Array:
+            table = point.reshape(self.batch.shape)
+            return (scaling.from_frame(self.frame, table) if is_raw else table).ravel()
+
+        point, pull_back = jax.vjp(to_rows_units, point)
+
         def sums(block: Block, weights: Array, per_row: list[Array]) -> tuple[Array, Array]:
             value, slope = jax.value_and_grad(total_loss, 2)(
                 self.batch, self.loss, self._scores(block, point), weights, *per_row
             )
             return value, block.pull(slope).ravel()
 
-        return self.batch.data.sum_blocks(
-            sums, self.frame, self.weights, self.per_row, scratch=4 * self.batch.shape[0]
+        value, gradient = data.sum_blocks(
+            sums,
+            None if is_raw else self.frame,
+            self.weights,
+            self.per_row,
+            scratch=4 * len(self.floor),
         )
+        return value, pull_back(gradient)[0]
 
-    def hessian(self, point: Array, subset: Subset | None, basis: Array | None = None) -> Array:
-        """The Hessian summed over `subset`; with `basis`, for those combinations of columns."""
+    def hessian(self, point: Array, rows: Rows, basis: Array | None = None) -> Array:
+        """The Hessian summed over `rows`; with `basis`, for those combinations of columns."""
         outputs = self.batch.shape[0]
         width = self.batch.shape[1] if basis is None else basis.shape[1] + 1
         upper = np.triu_indices(outputs)
@@ -170,14 +188,15 @@ class MemberLoss:
             # Ignoring negative curvature keeps a non-convex loss's steps downhill.
             curvature = jnp.maximum(curvature[0], 0) if outputs == 1 else curvature[upper]
             block = block if basis is None else block.project(basis)
-            return block.gram(curvature), block.pull(curvature)
+            grams = block.gram(curvature[0])[None] if outputs == 1 else block.grams(curvature)
+            return grams, block.pull(curvature)
 
         grams, edges = self.batch.data.sum_blocks(
             sums,
             self.frame,
-            self.weights,
+            rows[0],
             self.per_row,
-            subset=subset,
+            subset=rows[1],
             scratch=width * len(upper[0]) // 4,
         )
         pairs = jnp.concatenate(
@@ -189,7 +208,7 @@ class MemberLoss:
         pair_of[upper] = pair_of.T[upper] = np.arange(len(upper[0]))
         return pairs[pair_of].transpose(0, 2, 1, 3).reshape(outputs * width, outputs * width)
 
-    def mean_curvature(self, point: Array, subset: Subset | None = None) -> Array:
+    def mean_curvature(self, point: Array, rows: Rows) -> Array:
         """For each output, the loss's second derivative averaged over the rows."""
 
         def sums(block: Block, weights: Array, per_row: list[Array]) -> tuple[Array, Array]:
@@ -199,7 +218,7 @@ class MemberLoss:
             return (signs * self._bend(scores, signs, weights, per_row)).sum(1), weights.sum()
 
         total, weight = self.batch.data.sum_blocks(
-            sums, self.frame, self.weights, self.per_row, subset=subset
+            sums, self.frame, rows[0], self.per_row, subset=rows[1]
         )
         return jnp.where(weight > 0, abs(total) / weight, 0)
 

@@ -22,17 +22,20 @@ class Schedule(NamedTuple):
     parents: np.ndarray
     """The two nearest solved positions on each side."""
     donors: np.ndarray
-    """On each side, the nearest of the first `kept` lanes solved, as an index into them."""
+    """On each side, the nearest lane of the first two groups, as an index into them."""
 
 
 @functools.lru_cache(maxsize=32)
-def coarse_to_fine(count: int, width: int, kept: int) -> Schedule:
-    order = np.unique(np.linspace(0, count - 1, min(width, count)).round().astype(int))
+def coarse_to_fine(count: int, anchors: int, width: int) -> Schedule:
+    """Two groups of `anchors` lanes, which become the donors, and then groups of `width`."""
+    order = np.unique(np.linspace(0, count - 1, min(anchors, count)).round().astype(int))
     while len(order) < count:
         edges = np.append(np.sort(order), count)
         middles = (edges[:-1] + edges[1:]) // 2
         order = np.append(order, middles[middles > edges[:-1]])
-    positions = np.append(order, np.full(-count % width, -1)).reshape(-1, width)
+    firsts = [first for first in (0, anchors, *range(2 * anchors, count, width)) if first < count]
+    groups = np.split(order, firsts[1:])
+    positions = np.array([np.append(group, np.full(width - len(group), -1)) for group in groups])
 
     def neighbours(known: np.ndarray, wanted: np.ndarray, each_side: int) -> np.ndarray:
         ranked = np.argsort(known)
@@ -40,10 +43,10 @@ def coarse_to_fine(count: int, width: int, kept: int) -> Schedule:
         return padded[np.searchsorted(known[ranked], wanted)[:, None] + np.arange(2 * each_side)]
 
     parents, donors = [], []
-    for group, wanted in enumerate(positions):
-        solved = order[: min(group * width, _MOST_PARENTS)]
+    for first, wanted in zip(firsts, positions, strict=True):
+        solved = order[: min(first, _MOST_PARENTS)]
         parents.append(np.append(solved, -1)[neighbours(solved, wanted, 2)])
-        donors.append(neighbours(solved[:kept], wanted, 1))
+        donors.append(neighbours(solved[: 2 * anchors], wanted, 1))
     return Schedule(*(np.asarray(table, np.int32) for table in (positions, parents, donors)))
 
 
