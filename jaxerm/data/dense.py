@@ -45,9 +45,16 @@ class Block(NamedTuple):
 
     def gram(self, weights: Array) -> Array:
         """Σᵢ weightᵢ·xᵢxᵢᵀ over the columns alone, for weights that are not negative."""
-        # One transposed copy serves as both operands; the barrier keeps XLA from making two.
-        scaled = lax.optimization_barrier((jnp.sqrt(weights)[:, None] * self.values).T)
-        return scaled @ scaled.T
+        scaled = jnp.sqrt(weights)[:, None] * self.values
+        columns = scaled.shape[1]
+        count = min(max(columns // 60, 1), 3)
+        edges = [columns * part // count // 8 * 8 for part in range(1, count)]
+        # Panels let symmetry save products. Each is transposed once, behind a barrier that keeps
+        # XLA from folding the transpose back into a slower product.
+        panels = lax.optimization_barrier([panel.T for panel in jnp.split(scaled, edges, 1)])
+        upper = {(i, j): a @ b.T for i, a in enumerate(panels) for j, b in enumerate(panels) if i <= j}
+        parts = range(count)
+        return jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in parts] for i in parts])
 
     def grams(self, weights: Array) -> Array:
         """One `gram` for each row of `weights`, which may be negative."""
@@ -59,8 +66,9 @@ class Block(NamedTuple):
 
     def moments(self, weights: Array) -> tuple[Array, Array, Array]:
         """Weighted column sums, sums of squares, and the largest magnitudes among live rows."""
-        magnitudes = jnp.where(weights[:, None] > 0, abs(self.values), 0)
-        return weights @ self.values, weights @ jnp.square(magnitudes), magnitudes.max(0)
+        live = lax.optimization_barrier(jnp.where(weights[:, None] > 0, self.values, 0))
+        weighted = weights[:, None] * live
+        return weighted.sum(0), (weighted * live).sum(0), abs(live).max(0)
 
 
 @pytree

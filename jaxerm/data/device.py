@@ -1,5 +1,7 @@
 """Sizes that suit the device, and the transfer to it."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -32,6 +34,14 @@ def sizes() -> Sizes:
     return CPU if jax.default_backend() == "cpu" else ACCELERATOR
 
 
+def prefers_matrices(values: int) -> bool:
+    """Whether a product with two vectors beats one with a single vector.
+
+    On a CPU, JAX 0.12 does not vectorise a matrix-vector product that asks for full precision.
+    """
+    return sizes() is CPU and values > 100_000 and jax.default_matmul_precision.value == "highest"
+
+
 def block_rows(rows: int, values_per_row: int) -> int:
     """A block length that splits `rows` almost evenly."""
     longest = min(max(sizes().block_values // max(values_per_row, 1), 64), sizes().block_rows)
@@ -48,10 +58,19 @@ def to_device(values: np.ndarray, dtype: np.dtype, origin: np.ndarray | None = N
     aligned = memory[start : start + size].view(dtype).reshape(values.shape)
     # Short runs of rows keep a change of order within the cache.
     length = max(50_000 // values.shape[1], 32)
-    for first in range(0, len(values), length):
-        run = slice(first, first + length)
-        if origin is None:
-            aligned[run] = values[run]
-        else:
-            np.subtract(values[run], origin, out=aligned[run])
+
+    def copy(firsts: np.ndarray) -> None:
+        for first in firsts:
+            run = slice(first, first + length)
+            if origin is None:
+                aligned[run] = values[run]
+            else:
+                np.subtract(values[run], origin, out=aligned[run])
+
+    threads = min(os.cpu_count() or 1, 8, 1 + values.size // 2_000_000)
+    mine, *others = np.array_split(np.arange(0, len(values), length), threads)
+    with ThreadPoolExecutor() as pool:
+        copies = pool.map(copy, others)
+        copy(mine)
+        list(copies)
     return jax.device_put(aligned)

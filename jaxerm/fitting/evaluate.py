@@ -16,7 +16,7 @@ from jaxerm.fitting.layout import namespace
 from jaxerm.fitting.solve import on_callers_side
 from jaxerm.metrics import Metric
 from jaxerm.problem import Problem
-from jaxerm.pytree import Array, full_precision
+from jaxerm.pytree import Array
 from jaxerm.solution import Solution
 from jaxerm.solvers.batch import Batch, Fit, pick
 from jaxerm.solvers.gap import penalised_gap
@@ -125,7 +125,6 @@ def _map_lanes(function: Callable[..., Array], *tables: Array) -> Array:
 
 
 @jax.jit
-@full_precision
 def _mean_losses(batch: Batch, coefficients: Array, listed: tuple[Array, int] | None) -> Array:
     lanes = min(coefficients.shape[0] * coefficients.shape[1], _LANES_AT_ONCE)
 
@@ -151,7 +150,6 @@ def _mean_losses(batch: Batch, coefficients: Array, listed: tuple[Array, int] | 
 
 
 @jax.jit
-@full_precision
 def _gaps(batch: Batch, coefficients: Array, finished: Fit) -> Array:
     objective = prepare(batch)
     eps = jnp.finfo(batch.lams.dtype).eps

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxerm.fitting.job import Job
 from jaxerm.fitting.layout import namespace
-from jaxerm.pytree import Array, full_precision
+from jaxerm.pytree import Array
 from jaxerm.solvers.batch import Batch, pick
 from jaxerm.solvers.objective import MemberLoss, prepare, to_point
 from jaxerm.solvers.spectrum import geometric_mean
@@ -34,7 +34,6 @@ def geometric_grid(top: Array, bottom: Array, count: int) -> Array:
 
 
 @jax.jit
-@full_precision
 def _ends(batch: Batch, null: Array) -> tuple[Array, Array]:
     objective = prepare(batch)
 

@@ -18,7 +18,7 @@ from jaxerm.fitting.feedback import Progress
 from jaxerm.fitting.transforms import fit_traced, is_staging
 from jaxerm.penalties import L2
 from jaxerm.problem import Problem
-from jaxerm.pytree import Array, full_precision, is_traced
+from jaxerm.pytree import Array, is_traced
 from jaxerm.solution import Solution
 from jaxerm.solvers import gram, loop
 from jaxerm.solvers.batch import DEFAULT_STEPS, RUNNING, Batch, Fit, Members, unsolved
@@ -26,6 +26,7 @@ from jaxerm.solvers.choose import SMALL_PROBLEM, choose, reopen, uses_gram
 from jaxerm.status import Status
 
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
+_NUMERICAL = [Status.STALLED, Status.DIVERGED, Status.INVALID_INPUT]
 _ROUNDING_TOL = 1e-12
 _SMALL_SWEEP = 10_000_000
 """Up to this many values of X times lanes, a sweep also finishes to rounding."""
@@ -91,8 +92,7 @@ class Job:
         if not self.plain:
             return fit_traced(batch, fit), choose(batch)[0].name
         fit, method = self._run_plainly(batch, fit)
-        retry = np.isin(fit.status, [Status.STALLED, Status.DIVERGED, Status.INVALID_INPUT])
-        if batch.lams.dtype == _SINGLE and retry.any():
+        if batch.lams.dtype == _SINGLE and (retry := np.isin(fit.status, _NUMERICAL)).any():
             # float32 was chosen only for speed, so it must not be the reason for a failure.
             members = _members(self.problem, self.layout, _DOUBLE)
             wider = {name: getattr(batch, name).astype(_DOUBLE) for name in ("lams", "tol", "goal")}
@@ -113,9 +113,9 @@ class Job:
         # Each lane takes at most a few dozen Hessians and factorisations.
         is_brief = 30 * lanes * size**2 * (rows + size) < device.sizes().flops_per_second / 2
         for stage, solver in enumerate(choose(batch)):
-            if stage and not (reopen(batch, fit).status == RUNNING).any():
+            if stage and not ((fit := reopen(batch, fit)).status == RUNNING).any():
                 break
-            fit, method = reopen(batch, fit) if stage else fit, solver.name
+            method = solver.name
 
             def report(remaining: int, solver: loop.Solver = solver) -> None:
                 self.progress.report(solver, lanes - remaining)
@@ -176,7 +176,9 @@ def open_job(
     is_cheap = X.size <= SMALL_PROBLEM or problem.loss.quadratic or fitted is not None
     tol = _setting(tol, "tol", 1e-4 if result_dtype == _SINGLE else 1e-6)
     dtype = _DOUBLE if plain and (is_cheap or tol < 1e-5) else result_dtype
-    with jax.enable_x64(True) if plain else contextlib.nullcontext():
+    # A CPU always multiplies at full precision, but asking it to slows matrix-vector products.
+    precision = "default" if plain and jax.default_backend() == "cpu" else "highest"
+    with jax.enable_x64(plain or jax.enable_x64.value), jax.default_matmul_precision(precision):
         data, origin = _place(problem, dtype, to_iterate=plain and not is_cheap)
         batch = Batch(
             data,
@@ -243,6 +245,5 @@ def _to_host(tree: Any) -> Any:
 
 
 @jax.jit
-@full_precision
 def _summarise(batch: Batch, rows: Array, count: int) -> Summary:
     return gram.summarise(batch, listed_rows(rows, count))

@@ -5,6 +5,7 @@ cross zero, and admit those whose gradient beats the penalty. Its cost does not 
 conditioning, which is what raw data needs.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax import lax
 from jaxerm.pytree import Array
 from jaxerm.solvers.scaling import Strengths
 
+import os;EAGER=int(os.environ.get("EAGER",4))
 _FRACTIONS = np.array([1, 0.6, 0.35, 0.2, 0.1, 0.03, 0])
 
 
@@ -40,16 +42,32 @@ class Model(NamedTuple):
 
     def newton_step(self, face: Array, slope: Array) -> Array:
         """The step that zeroes `slope` on `face`, leaving the other coefficients alone."""
-        diagonal = jnp.diag(jnp.where(face, self.damping + self.strengths.l2, 1))
-        matrix = jnp.where(face & face[:, None], self.hessian, 0) + diagonal
-        # The matrix is symmetric, and its transpose is already in LAPACK's order.
-        root = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
-        step = jnp.where(face, -slope, 0)[:, None]
-        for transpose in (False, True):
-            step = lax.linalg.triangular_solve(
-                root, step, left_side=True, lower=True, transpose_a=transpose
-            )
-        return step[:, 0]
+        return _solve(self.hessian, self.damping + self.strengths.l2, face, -slope)
+
+    def sparse_newton_step(self, face: Array, slope: Array) -> Array:
+        """`newton_step`, on a smaller matrix when the face fits into one."""
+        size = len(face)
+        capacities = [size // part for part in (8, 2) if size // part >= 60]
+
+        def on_face(capacity: int) -> Array:
+            kept = jnp.argsort(~face)[:capacity]
+            diagonal = (self.damping + self.strengths.l2)[kept]
+            step = _solve(self.hessian[kept][:, kept], diagonal, face[kept], -slope[kept])
+            return jnp.zeros_like(slope).at[kept].set(step)
+
+        options = [partial(on_face, capacity) for capacity in capacities]
+        needed = (face.sum() > np.array(capacities)).sum()
+        return lax.switch(needed, [*options, lambda: self.newton_step(face, slope)])
+
+
+def _solve(matrix: Array, diagonal: Array, face: Array, vector: Array) -> Array:
+    matrix = jnp.where(face & face[:, None], matrix, 0) + jnp.diag(jnp.where(face, diagonal, 1))
+    # The matrix is symmetric, and its transpose is already in LAPACK's order.
+    root = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
+    solution = jnp.where(face, vector, 0)[:, None]
+    for transpose in (False, True):
+        solution = lax.linalg.triangular_solve(root, solution, left_side=True, lower=True, transpose_a=transpose)
+    return solution[:, 0]
 
 
 class Minimum(NamedTuple):
@@ -87,7 +105,7 @@ def minimise(model: Model, start: Array, smooth: bool) -> Minimum:
 
     def improve(search: _Search) -> _Search:
         point, slope, signs = search.point, search.slope, search.signs
-        step = model.newton_step(((signs != 0) | (l1 == 0)) & ~pinned, slope + l1 * signs)
+        step = model.sparse_newton_step(((signs != 0) | (l1 == 0)) & ~pinned, slope + l1 * signs)
         crossing = (l1 > 0) & (signs * (point + step) < 0)
         reaches_zero = jnp.where(crossing, -point / step, jnp.inf)
         solved = ~crossing.any()
@@ -105,10 +123,12 @@ def minimise(model: Model, start: Array, smooth: bool) -> Minimum:
         slope = model.smooth_slope(point)
         wanted = admit(point, slope)
         optimal = ((wanted == 0) | (point != 0) | (l1 == 0)).all()
+        # Admitting before a face is solved saves rounds, but could cycle if it went on for ever.
+        eager = (search.rounds < EAGER) & (best < len(fractions) - 1)
         return _Search(
             point,
             slope,
-            jnp.where(solved, wanted, jnp.where(crossing & (point == 0), 0, signs)),
+            jnp.where(solved, wanted, jnp.where(crossing & (point == 0), 0, jnp.where(eager, wanted, signs))),
             jnp.where(solved, 0, progress),
             solved & (optimal | ~(progress < 0)),
             search.rounds + 1,

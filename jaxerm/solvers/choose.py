@@ -1,12 +1,13 @@
 """Which solvers run, from shapes and types alone. Each takes the lanes that the one before left."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxerm.data.device import sizes
-from jaxerm.pytree import Array
+from jaxerm.pytree import full_precision
 from jaxerm.solvers.batch import RUNNING, Batch, Fit
 from jaxerm.solvers.gram import Gram
 from jaxerm.solvers.lanes import Lanes
@@ -51,18 +52,14 @@ def reopen(batch: Batch, fit: Fit) -> Fit:
 
 
 @jax.jit
+@full_precision
 def run_chosen(batch: Batch, start: Fit) -> Fit:
     first, *others = choose(batch)
     fit = run(first, batch, start)
     for solver in others:
-        # A loop of at most one trip, because `vmap` would run both branches of a `cond`.
-        def unfinished(carry: tuple[Fit, Array]) -> Array:
-            return carry[1] & (carry[0].status == RUNNING).any()
-
-        def finish(carry: tuple[Fit, Array], solver: Solver = solver) -> tuple[Fit, Array]:
-            return run(solver, batch, carry[0]), jnp.bool_(False)
-
-        fit, _ = jax.lax.while_loop(unfinished, finish, (reopen(batch, fit), jnp.bool_(True)))
+        fit = reopen(batch, fit)
+        # Not a loop of at most one trip: XLA would hoist the solver's first pass out of that.
+        fit = jax.lax.cond((fit.status == RUNNING).any(), partial(run, solver, batch), lambda same: same, fit)
     return fit
 
 
@@ -81,10 +78,10 @@ def _grouping(batch: Batch, values_per_lane: int) -> dict[str, Any]:
     widest = min(3 * anchors + anchors // 3, affordable)
     if count <= anchors + anchors // 3:
         groups = -(-members * count // widest)
-        widths, anchors = [anchors // 3, -(-members * count // groups)], 0
+        widths, anchors = [anchors, -(-members * count // groups)], 0
     else:
         rest = max(count - 2 * anchors, anchors)
-        widths = [anchors // 3, anchors, max(-(-rest // -(-rest // widest)), anchors)]
+        widths = [anchors, max(-(-rest // -(-rest // widest)), anchors)]
     # Narrower passes repay their compilation only when a pass takes a while.
     is_slow = batch.data.shape[0] * (batch.size + 100) > device.flops_per_second * 1e-5
     narrower = {width for width in widths if is_slow and 0 < width <= 0.6 * widths[-1]}

@@ -1,8 +1,10 @@
 """Run a descent method on many lanes, a group at a time, with each pass over X shared by the group."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
@@ -10,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxerm.data import device
 from jaxerm.pytree import Array
 from jaxerm.solvers import objective as objectives
 from jaxerm.solvers.batch import (
@@ -39,7 +42,7 @@ class Setting(NamedTuple):
 class Inheritance(NamedTuple):
     """What a starting lane can take from the solved lanes on either side of it."""
 
-    memories: Any
+    memories: list[Any]
     weights: Array
     """Both 0 when there is nothing to take."""
     close: Array
@@ -204,6 +207,9 @@ class Lanes:
             return MemberLoss(setting.batch, setting.objective, member).value_and_gradient(point)
 
         def evaluate_running(width: int) -> tuple[Array, Array]:
+            if width * setting.batch.shape[0] == 1 and device.prefers_matrices(math.prod(setting.batch.data.shape)):
+                pair = _map(evaluate, lanes.member.repeat(2), trials.repeat(2, 0))
+                return jax.tree.map(itemgetter(slice(1)), pair)
             if width == self.width:
                 return _map(evaluate, lanes.member, trials)
             found = _map(evaluate, lanes.member[slots[:width]], trials[slots[:width]])
@@ -273,7 +279,7 @@ class Lanes:
             )
             nothing = jnp.zeros(2, lam.dtype)
             inherited = Inheritance(
-                _repeat(memory, 2), nothing, jnp.bool_(False), fixed.warm[index]
+                [memory, memory], nothing, jnp.bool_(False), fixed.warm[index]
             )
             if follows_path:
                 parents = lane_at(parents)
@@ -297,7 +303,7 @@ class Lanes:
                 # Blending in λ itself errs towards too little curvature, which is the safe side.
                 blend = interpolation_weights(lam, lams[givers], is_solved(givers))
                 close = is_solved(givers).all() & (lams[givers[0]] <= 30 * lams[givers[1]])
-                memories = jax.tree.map(lambda table: table[donors], state.kept)
+                memories = [jax.tree.map(itemgetter(donor), state.kept) for donor in donors]
                 inherited = Inheritance(memories, blend, close, inherited.warm)
             point, direction = select(lane.strengths.pinned, (0, 0), (lane.point, lane.direction))
             return self.method.start(
@@ -317,11 +323,12 @@ class Lanes:
     ) -> tuple[Lane, Any]:
         """Apply `work` to at most `most` of the chosen lanes and their memories."""
         if self.together or self.width == 1:
-            return lax.while_loop(
-                lambda group: chosen(group[0]).any(),
-                lambda group: select(chosen(group[0]), _map(work, *group), group),
-                group,
-            )
+
+            def everyone(group: tuple[Lane, Any]) -> tuple[Lane, Any]:
+                new = _map(work, *group)
+                return new if self.width == 1 else select(chosen(group[0]), new, group)
+
+            return lax.cond(chosen(group[0]).any(), everyone, lambda same: same, group)
 
         def one(carry: tuple[Any, Array]) -> tuple[Any, Array]:
             group, done = carry

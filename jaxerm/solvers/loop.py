@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxerm.pytree import Array, full_precision
+from jaxerm.pytree import Array
 from jaxerm.solvers.batch import Batch, Fit
 
 _CHUNK_SECONDS = 0.25
@@ -34,7 +34,6 @@ class Solver(Protocol):
 
 
 @partial(jax.jit, static_argnums=0)
-@full_precision
 def run(solver: Solver, batch: Batch, start: Fit) -> Fit:
     """Solve the running lanes of `start` in one program."""
     fixed, state = solver.begin(batch, start)
@@ -62,13 +61,11 @@ def run_in_chunks(solver: Solver, batch: Batch, start: Fit, report: Callable[[in
 
 
 @partial(jax.jit, static_argnums=0)
-@full_precision
 def _begin(solver: Solver, batch: Batch, start: Fit) -> tuple[Any, Any]:
     return solver.begin(batch, start)
 
 
 @partial(jax.jit, static_argnums=0, donate_argnames="state")
-@full_precision
 def _advance(
     solver: Solver, batch: Batch, fixed: Any, state: Any, start: Fit, steps: int
 ) -> tuple[Any, Array, Fit]:

@@ -40,6 +40,8 @@ class Notes(NamedTuple):
     measured_nearby: Array
     """Whether that was close to the minimum."""
     may_borrow: Array
+    overshot: Array
+    """Whether the last step had to be shortened."""
     may_sample: Array
     sampled: Array
     jitter: Array
@@ -73,6 +75,7 @@ class Newton:
             age=jnp.int32(_NEVER),
             measured_nearby=no,
             may_borrow=no,
+            overshot=no,
             may_sample=jnp.bool_(self.stride > 1),
             sampled=no,
             jitter=zero + 4 * size**0.5 * jnp.finfo(dtype).eps,
@@ -91,8 +94,8 @@ class Newton:
             may_borrow=~inherits & (~inherited.warm | setting.batch.members.loss.quadratic),
             sampled=jnp.bool_(self.stride > 1),
         )
-        weights = inherited.weights[:, None, None]
-        hessian = jnp.where(weights != 0, weights * inherited.memories, 0).sum(0)
+        blend = zip(inherited.weights, inherited.memories, strict=True)
+        hessian = sum(jnp.where(weight != 0, weight * memory, 0) for weight, memory in blend)
         return lane._replace(notes=notes, needs_direction=inherits), hessian
 
     def trial(self, lane: Lane) -> Array:
@@ -114,6 +117,7 @@ class Newton:
         damping = jnp.where(too_long, natural, notes.damping * jnp.where(lane.length == 1, 0.2, 2))
         notes = notes._replace(
             age=notes.age + accepted,
+            overshot=jnp.where(accepted, lane.length < 1, notes.overshot),
             may_sample=notes.may_sample & ~misled,
             damping=jnp.where(accepted, damping, notes.damping),
         )
@@ -194,7 +198,7 @@ class Newton:
         leash = jnp.maximum(
             pull * jnp.sqrt(curvature / lane.magnitude) / CAP - diagonal - lane.strengths.l2, 0
         )
-        leash = jnp.where((lane.steps > START) & (leash > 0) & (not quadratic), leash, 0)
+        leash = jnp.where(notes.overshot & (leash > 0) & (not quadratic), leash, 0)
         model = active_set.Model(
             lane.point, lane.gradient, hessian, jitter + leash + notes.damping, lane.strengths
         )
