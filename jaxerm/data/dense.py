@@ -52,7 +52,9 @@ class Block(NamedTuple):
         # Panels let symmetry save products. Each is transposed once, behind a barrier that keeps
         # XLA from folding the transpose back into a slower product.
         panels = lax.optimization_barrier([panel.T for panel in jnp.split(scaled, edges, 1)])
-        upper = {(i, j): a @ b.T for i, a in enumerate(panels) for j, b in enumerate(panels) if i <= j}
+        upper = {
+            (i, j): a @ b.T for i, a in enumerate(panels) for j, b in enumerate(panels) if i <= j
+        }
         parts = range(count)
         return jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in parts] for i in parts])
 

@@ -41,3 +41,15 @@ def column_moments(data: Dense, weights: Array) -> Moments:
     usable = (extent == 0) | ((extent >= narrowest) & (extent <= widest))
     spread = jnp.where(usable, jnp.sqrt(variance), jnp.nan)
     return Moments(frame.centre + shift, spread, extent + abs(shift))
+
+
+def robust_centre(data: Dense, moments: Moments) -> Array:
+    """The mean; or a typical value, where a few rows make up most of a column's spread.
+
+    Once those rows are fitted they carry no curvature, and a column centred on its mean would
+    be almost a copy of the intercept.
+    """
+    rows, (mean, spread, extent) = data.shape[0], moments
+    a, b, c = (data.row(rows * part // 6).astype(mean.dtype) for part in (1, 3, 5))
+    median = jnp.clip(a, jnp.minimum(b, c), jnp.maximum(b, c))
+    return jnp.where((extent > 5 * spread) & (abs(median - mean) < 0.2 * spread), median, mean)

@@ -15,7 +15,6 @@ from jax import lax
 from jaxerm.pytree import Array
 from jaxerm.solvers.scaling import Strengths
 
-import os;EAGER=int(os.environ.get("EAGER",4))
 _FRACTIONS = np.array([1, 0.6, 0.35, 0.2, 0.1, 0.03, 0])
 
 
@@ -66,7 +65,9 @@ def _solve(matrix: Array, diagonal: Array, face: Array, vector: Array) -> Array:
     root = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
     solution = jnp.where(face, vector, 0)[:, None]
     for transpose in (False, True):
-        solution = lax.linalg.triangular_solve(root, solution, left_side=True, lower=True, transpose_a=transpose)
+        solution = lax.linalg.triangular_solve(
+            root, solution, left_side=True, lower=True, transpose_a=transpose
+        )
     return solution[:, 0]
 
 
@@ -123,12 +124,10 @@ def minimise(model: Model, start: Array, smooth: bool) -> Minimum:
         slope = model.smooth_slope(point)
         wanted = admit(point, slope)
         optimal = ((wanted == 0) | (point != 0) | (l1 == 0)).all()
-        # Admitting before a face is solved saves rounds, but could cycle if it went on for ever.
-        eager = (search.rounds < EAGER) & (best < len(fractions) - 1)
         return _Search(
             point,
             slope,
-            jnp.where(solved, wanted, jnp.where(crossing & (point == 0), 0, jnp.where(eager, wanted, signs))),
+            jnp.where(solved, wanted, jnp.where(crossing & (point == 0), 0, signs)),
             jnp.where(solved, 0, progress),
             solved & (optimal | ~(progress < 0)),
             search.rounds + 1,

@@ -13,7 +13,8 @@ from jaxerm.solvers.gram import Gram
 from jaxerm.solvers.lanes import Lanes
 from jaxerm.solvers.lbfgs import LBFGS
 from jaxerm.solvers.loop import Solver, run
-from jaxerm.solvers.newton import LARGEST_STRIDE, Newton
+from jaxerm.solvers.newton import Newton
+from jaxerm.solvers.newton_stopping import LARGEST_STRIDE
 from jaxerm.status import Status
 
 SMALL_PROBLEM = 1_200_000
@@ -30,7 +31,7 @@ def choose(batch: Batch) -> tuple[Solver, ...]:
         return _gram(batch), _newton(batch)
     is_wide = columns > rows
     if size > (400 if batch.smooth or is_wide else 1500):
-        return _lbfgs(batch, max_steps=5000 if is_wide else 300), _newton(batch)
+        return _lbfgs(batch, max_steps=5000 if is_wide else max(size // 10, 100)), _newton(batch)
     return (_newton(batch),)
 
 
@@ -59,7 +60,9 @@ def run_chosen(batch: Batch, start: Fit) -> Fit:
     for solver in others:
         fit = reopen(batch, fit)
         # Not a loop of at most one trip: XLA would hoist the solver's first pass out of that.
-        fit = jax.lax.cond((fit.status == RUNNING).any(), partial(run, solver, batch), lambda same: same, fit)
+        fit = jax.lax.cond(
+            (fit.status == RUNNING).any(), partial(run, solver, batch), lambda same: same, fit
+        )
     return fit
 
 
@@ -74,7 +77,7 @@ def _grouping(batch: Batch, values_per_lane: int) -> dict[str, Any]:
     """How many lanes share a pass, and how many of a path's lanes start cold."""
     (members, count), device = batch.lams.shape, sizes()
     affordable = max(device.state_values // values_per_lane, 2)
-    anchors = min(max(device.pass_columns // batch.shape[0], 4), affordable)
+    anchors = min(max(device.pass_columns // batch.shape[0], 4 if count < 40 else 8), affordable)
     widest = min(3 * anchors + anchors // 3, affordable)
     if count <= anchors + anchors // 3:
         groups = -(-members * count // widest)

@@ -207,7 +207,9 @@ class Lanes:
             return MemberLoss(setting.batch, setting.objective, member).value_and_gradient(point)
 
         def evaluate_running(width: int) -> tuple[Array, Array]:
-            if width * setting.batch.shape[0] == 1 and device.prefers_matrices(math.prod(setting.batch.data.shape)):
+            if width * setting.batch.shape[0] == 1 and device.prefers_matrices(
+                math.prod(setting.batch.data.shape)
+            ):
                 pair = _map(evaluate, lanes.member.repeat(2), trials.repeat(2, 0))
                 return jax.tree.map(itemgetter(slice(1)), pair)
             if width == self.width:
@@ -264,23 +266,27 @@ class Lanes:
         def start(position: Array, parents: Array, donors: Array) -> tuple[Lane, Any]:
             index = lane_at(position)
             member, lam = jnp.minimum(index, total - 1) // count, lams[index]
-            strengths, loss_at_zero = pick(
-                (fixed.objective.terms.strengths, fixed.objective.terms.loss_at_zero), member
+            terms = fixed.objective.terms
+            strengths, loss_at_zero, cold = pick(
+                (terms.strengths, terms.loss_at_zero, terms.start), member
             )
+            strengths = strengths.times(lam)
             live = (index < total) & (results.status[index] == RUNNING)
             notes, memory = self.method.blank(setting)
             lane = _idle_lane(fixed.objective, notes, total)._replace(
                 index=jnp.where(live, index, total),
                 member=member,
-                strengths=strengths.times(lam),
+                strengths=strengths,
                 loss_at_zero=loss_at_zero,
-                point=results.coefficients[index],
+                refuge=objectives.centre_classes(batch, strengths, cold),
+                ceiling=jnp.where(
+                    fixed.warm[index] & jnp.isfinite(loss_at_zero), loss_at_zero, jnp.inf
+                ),
+                point=objectives.centre_classes(batch, strengths, results.coefficients[index]),
                 status=jnp.where(live, jnp.int32(RUNNING), jnp.int32(Status.FINISHED)),
             )
             nothing = jnp.zeros(2, lam.dtype)
-            inherited = Inheritance(
-                [memory, memory], nothing, jnp.bool_(False), fixed.warm[index]
-            )
+            inherited = Inheritance([memory, memory], nothing, jnp.bool_(False), fixed.warm[index])
             if follows_path:
                 parents = lane_at(parents)
                 weights = interpolation_weights(
@@ -291,9 +297,13 @@ class Lanes:
                     (results.coefficients[parents], state.gradients[parents]),
                     (0, 0),
                 )
-                lane = select(
-                    is_solved(parents).any(), _guess(lane, weights, points, gradients), lane
+                # The next larger λ's answer does at least as well at this λ as at its own.
+                above, ceiling = is_solved(parents[1]), results.objective[parents[1]]
+                guess = _guess(lane, weights, points, gradients)._replace(
+                    refuge=jnp.where(above, points[1], lane.refuge),
+                    ceiling=jnp.where(above, ceiling + 0.1 * abs(ceiling), loss_at_zero),
                 )
+                lane = select(is_solved(parents).any(), guess, lane)
             if kept:
                 givers = lane_at(
                     jnp.where(
@@ -374,6 +384,8 @@ def _idle_lane(objective: Objective, notes: Any, nowhere: int) -> Lane:
         point=vector,
         value=zero + jnp.inf,
         gradient=vector,
+        refuge=vector,
+        ceiling=zero,
         direction=vector,
         slope=zero,
         length=zero + 1,

@@ -8,6 +8,7 @@ With an L1 part it is diagonal, and steps stay within one orthant. A lane stops 
 import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import cho_solve
@@ -18,7 +19,8 @@ from jaxerm.solvers.batch import RUNNING, Batch, pick, select
 from jaxerm.solvers.gap import penalised_gap
 from jaxerm.solvers.lanes import Inheritance, Setting
 from jaxerm.solvers.line_search import Lane
-from jaxerm.solvers.objective import MemberLoss, Objective
+from jaxerm.solvers.objective import MemberLoss, Objective, centre_classes
+from jaxerm.solvers.scaling import Strengths
 from jaxerm.solvers.spectrum import Spectrum, geometric_mean, joint_spectrum, without_pinned
 from jaxerm.status import Status
 
@@ -108,9 +110,7 @@ class LBFGS:
         loss = MemberLoss(batch, setting.objective, lane.member)
         rows = (loss.weights, None) if sample is None else sample.rows(loss.weights)
         curvature = loss.mean_curvature(lane.point, rows)
-        # Where the loss is straight, the gradient still gives the curvature a scale.
-        straight = jnp.nan_to_num(jnp.square(lane.gradient).max() / lane.magnitude, posinf=0)
-        least = jnp.maximum(1e-4 * curvature.max(), 1e-2 * straight)
+        least = jnp.maximum(1e-4 * curvature.max(), 1e-2 * lane.least_curvature)
         curvature = jnp.maximum(curvature, least + jnp.finfo(least.dtype).tiny ** 0.5)
         ridge = lane.strengths.l2.reshape(batch.shape).max(0)[:-1]
         gram, head = jnp.ones_like(ridge), memory.head
@@ -148,13 +148,13 @@ class LBFGS:
         slope = strengths.steepest_slope(lane.point, lane.gradient)
         at_kink = (strengths.l1 > 0) & (lane.point == 0)
         face = ~strengths.pinned & ~(at_kink & (slope == 0))
-        direction = -self._inverse_hessian(setting, memory, slot, face, slope)
+        direction = -self._inverse_hessian(setting, strengths, memory, slot, face, slope)
         direction = jnp.where(at_kink & (direction * slope > 0), 0, direction)
         decrement = -0.5 * slope @ direction
         decrements = notes.decrements.at[slot].set(decrement)
 
         eps = jnp.finfo(slope.dtype).eps
-        has_free_columns = strengths.free.reshape(batch.shape)[:, :-1].any()
+        has_free_columns = strengths.frees_a_column(batch.shape)
         loss = abs(lane.value - strengths.value(lane.point))
         gap = jnp.where(
             has_free_columns, jnp.inf, penalised_gap(strengths, lane.point, loss, lane.gradient)
@@ -163,7 +163,7 @@ class LBFGS:
         error = jnp.minimum(2 * gap + 10 * decrement, _UNCERTIFIED_MARGIN * decrements.max())
         error = jnp.where((slope == 0).all(), 0, error)
         reach = jnp.linalg.norm(direction * setting.objective.extent)
-        steady = reach * reach * memory.curvature.sum() <= 0.01 * lane.magnitude
+        steady = lane.is_short(reach, memory.curvature.sum())
         certified = (error <= jnp.maximum(batch.tol, eps) * lane.magnitude) & (
             steady | (2 * gap <= batch.tol * lane.magnitude)
         )
@@ -188,7 +188,13 @@ class LBFGS:
         return lane, memory
 
     def _inverse_hessian(
-        self, setting: Setting, memory: Memory, newest: Array, face: Array, vector: Array
+        self,
+        setting: Setting,
+        strengths: Strengths,
+        memory: Memory,
+        newest: Array,
+        face: Array,
+        vector: Array,
     ) -> Array:
         """The two-loop recursion, restricted to `face`, on the pairs' inner products."""
         steps, changes = jnp.where(face, memory.steps, 0), jnp.where(face, memory.changes, 0)
@@ -205,18 +211,14 @@ class LBFGS:
                 0, _HISTORY, lambda _, x: inverse_seen * (first - coupling @ x), 0 * first
             )
 
-        def confine(vectors: Array) -> Array:
-            vectors, batch = jnp.where(face, vectors, 0), setting.batch
-            if batch.members.loss.targets != "classes" or not batch.smooth:
-                return vectors
-            # The ridge's minimum sums to zero over the classes, and the loss is flat in that sum.
-            tables, live = vectors.reshape(-1, *batch.shape), face.reshape(batch.shape)
-            mean = tables.sum(1, keepdims=True) / jnp.maximum(live.sum(0), 1)
-            return jnp.where(live, tables - mean, 0).reshape(vectors.shape)
+        def confine(vector: Array) -> Array:
+            return centre_classes(setting.batch, strengths, jnp.where(face, vector, 0))
 
         down = recur(steps @ vector, later)
         both = jnp.stack([vector - down @ changes, changes[newest]])
-        core, tested = confine(self._precondition(setting, memory, confine(both)))
+        core, tested = jax.vmap(confine)(
+            self._precondition(setting, memory, jax.vmap(confine)(both))
+        )
         core *= jnp.where(usable[newest], seen[newest] / (tested @ changes[newest]), 1)
         return core + recur(seen * down - changes @ core, later.T) @ steps
 

@@ -23,6 +23,9 @@ class Lane(NamedTuple):
     """The objective at `point`, or ∞ while `point` and `gradient` are only guesses."""
     gradient: Array
     """Of the loss alone."""
+    refuge: Array
+    ceiling: Array
+    """A start whose objective is above `ceiling` is given up for `refuge`."""
     direction: Array
     slope: Array
     """The objective's change along `direction`, to first order."""
@@ -57,6 +60,15 @@ class Lane(NamedTuple):
             abs(self.value), jnp.finfo(self.value.dtype).eps * abs(self.loss_at_zero)
         )
 
+    @property
+    def least_curvature(self) -> Array:
+        """A scale for the curvature where the loss is straight, taken from the gradient."""
+        return jnp.nan_to_num(jnp.square(self.gradient).max() / self.magnitude, posinf=0)
+
+    def is_short(self, reach: Array, score_curvature: Array) -> Array:
+        """Whether scores move by under a tenth of their unit, √(objective / curvature)."""
+        return reach * reach * score_curvature <= 0.01 * self.magnitude
+
     def heading(self, direction: Array, slope: Array) -> "Lane":
         """This lane, about to try a step along `direction`."""
         # A model that promises many times the whole objective has too little curvature.
@@ -86,6 +98,7 @@ def judge(lane: Lane, trial: Array, loss: Array, gradient: Array) -> Lane:
     rise = value - lane.value
     accepted = finite & jnp.where(abs(rise) <= noise, by_gradients <= needed, rise <= needed)
     first = jnp.isinf(lane.value)
+    accepted = jnp.where(first, finite & (value <= lane.ceiling), accepted)
 
     advanced = lane._replace(
         point=trial,
@@ -102,8 +115,9 @@ def judge(lane: Lane, trial: Array, loss: Array, gradient: Array) -> Lane:
         length=lane.length * jnp.where(finite & (parabola > 0.1), jnp.minimum(parabola, 0.5), 0.1),
         rejections=lane.rejections + 1,
     )
-    nowhere_to_go = ~accepted & first & (moved == 0).all()
-    return select(accepted, advanced, shorter)._replace(
+    restarted = lane._replace(point=lane.refuge, direction=0, ceiling=jnp.inf, rejections=1)
+    nowhere_to_go = ~accepted & first & (lane.rejections > 0)
+    return select(accepted, advanced, select(first, restarted, shorter))._replace(
         steps=lane.steps + 1,
         idle_steps=jnp.where(accepted & (rise < -noise), 0, lane.idle_steps + accepted),
         status=jnp.where(nowhere_to_go, jnp.int32(Status.DIVERGED), lane.status),
@@ -115,7 +129,6 @@ def enforce_budgets(lane: Lane, max_steps: Array, max_idle_steps: int) -> Lane:
     rejected = lane.rejections > jnp.where(lane.certified, 2, _MOST_REJECTIONS)
     stuck, spent = rejected | (lane.idle_steps > max_idle_steps), lane.steps > max_steps
     ending = jnp.where(stuck, Status.STALLED, Status.MAX_STEPS)
-    ending = jnp.where(jnp.isinf(lane.value), Status.DIVERGED, ending)
     ending = jnp.where(lane.certified, Status.CONVERGED, ending).astype(jnp.int32)
-    ends = lane.running & ~lane.waiting & (stuck | spent)
+    ends = lane.running & ~lane.waiting & jnp.isfinite(lane.value) & (stuck | spent)
     return lane._replace(status=jnp.where(ends, ending, lane.status))

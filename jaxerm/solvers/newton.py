@@ -1,12 +1,11 @@
 """Proximal Newton steps, on Hessians that are sampled, shared and reused for as long as they work.
 
 Gradients are always exact, so a poor Hessian costs steps and never accuracy. Between
-measurements, BFGS updates correct it. A lane stops on its Newton decrement, with a margin, and
-only when a recent Hessian stands behind that figure.
+measurements, BFGS updates correct it.
 """
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import lax
@@ -17,41 +16,12 @@ from jaxerm.solvers import active_set
 from jaxerm.solvers.batch import RUNNING, Batch, ranks_and_slots, select
 from jaxerm.solvers.lanes import Inheritance, Setting
 from jaxerm.solvers.line_search import Lane
+from jaxerm.solvers.newton_stopping import LOCAL, NEARBY, Notes, Step, assess
 from jaxerm.solvers.objective import MemberLoss, Objective
 from jaxerm.status import Status
 
-import os
-
-CAP = float(os.environ.get("CAP", 2))
-START = int(os.environ.get("START", 3))
-MARGIN = 10
-"""The decrement must be this many times below the tolerance."""
-LARGEST_STRIDE = 8
-"""A sample of one row in k can overstate curvature k-fold, so k stays below the margin."""
-_TRUSTED_AGE = 4
-_LOCAL = 1e-4
-"""Below this relative decrement, a Hessian is worth measuring to finish on."""
 _NEVER = 1_000_000
-
-
-class Notes(NamedTuple):
-    age: Array
-    """Steps since the Hessian was measured."""
-    measured_nearby: Array
-    """Whether that was close to the minimum."""
-    may_borrow: Array
-    overshot: Array
-    """Whether the last step had to be shortened."""
-    may_sample: Array
-    sampled: Array
-    jitter: Array
-    """Relative damping that lets a singular Hessian be factorised."""
-    damping: Array
-    """Damping that holds back directions whose steps proved far too long."""
-    decrement: Array
-    reach: Array
-    """About how far the last direction moves the score that it moves most."""
-    runaway_steps: Array
+"""The age of a Hessian that has yet to be measured."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +40,7 @@ class Newton:
 
     def blank(self, setting: Setting) -> tuple[Notes, Array]:
         size, dtype = setting.batch.size, setting.batch.lams.dtype
-        zero, no = jnp.zeros((), dtype), jnp.bool_(False)
+        zero, no, eps = jnp.zeros((), dtype), jnp.bool_(False), float(jnp.finfo(dtype).eps)
         notes = Notes(
             age=jnp.int32(_NEVER),
             measured_nearby=no,
@@ -78,7 +48,7 @@ class Newton:
             overshot=no,
             may_sample=jnp.bool_(self.stride > 1),
             sampled=no,
-            jitter=zero + 4 * size**0.5 * jnp.finfo(dtype).eps,
+            jitter=zero + max(4 * size**0.5 * eps, eps**0.85),
             damping=zero,
             decrement=zero + jnp.inf,
             reach=zero + jnp.inf,
@@ -116,7 +86,7 @@ class Newton:
         too_long = (lane.length < 0.05) & (notes.age == 0) & ~notes.sampled
         damping = jnp.where(too_long, natural, notes.damping * jnp.where(lane.length == 1, 0.2, 2))
         notes = notes._replace(
-            age=notes.age + accepted,
+            age=jnp.where(jnp.isinf(lane.value), _NEVER, notes.age + accepted),
             overshot=jnp.where(accepted, lane.length < 1, notes.overshot),
             may_sample=notes.may_sample & ~misled,
             damping=jnp.where(accepted, damping, notes.damping),
@@ -130,6 +100,8 @@ class Newton:
             (loss.weights, None) if sample is None else sample.rows(loss.weights, ~notes.may_sample)
         )
         hessian = loss.hessian(lane.point, rows)
+        if setting.batch.members.loss.targets == "classes":
+            hessian += _class_shift_curvature(setting.batch, lane, hessian)
         notes = notes._replace(
             age=jnp.int32(0), sampled=notes.may_sample, may_borrow=jnp.bool_(False)
         )
@@ -148,13 +120,11 @@ class Newton:
         quadratic, alike = batch.members.loss.quadratic, lanes.member == lanes.member[lender]
         # Lanes near the lender have nearly its Hessian, even in the directions of rare columns.
         apart = lanes.point - lanes.point[lender]
-        reach = jnp.square(apart * setting.objective.extent).max(1) * _score_curvature(
-            batch, hessian
-        )
-        close = (reach <= 0.1 * lanes.magnitude) & (
-            ((apart @ hessian) * apart).sum(1) <= 1e-2 * lanes.magnitude
-        )
-        will_do = (reach <= 0.5 * lanes.magnitude) & (notes.decrement > _LOCAL * lanes.magnitude)
+        reach = jnp.square(apart * setting.objective.extent).max(1)
+        reach *= _score_curvature(batch, hessian)
+        energy = ((apart @ hessian) * apart).sum(1)
+        close = (reach <= 0.1 * lanes.magnitude) & (energy <= NEARBY * lanes.magnitude)
+        will_do = (reach <= 0.5 * lanes.magnitude) & (notes.decrement > LOCAL * lanes.magnitude)
         borrows = alike & (close & (notes.age > 1) | (close | will_do) & lanes.needs_curvature)
         borrows &= notes.may_sample | ~notes.sampled[lender]
         # At a cold start any member's Hessian is a fair guess, unless it has to be exact.
@@ -182,103 +152,79 @@ class Newton:
         )
 
     def direct(self, setting: Setting, lane: Lane, memory: Array) -> tuple[Lane, Array]:
-        batch, notes = setting.batch, lane.notes
-        quadratic, eps = batch.members.loss.quadratic, jnp.finfo(memory.dtype).eps
+        batch, notes, extent = setting.batch, lane.notes, setting.objective.extent
+        quadratic, evaluated = batch.members.loss.quadratic, jnp.isfinite(lane.value)
         hessian = memory if quadratic or self.patience == 0 else _bfgs_update(memory, lane)
-        diagonal = jnp.diagonal(hessian)
-        # Where the loss is straight, the gradient still gives the curvature a scale.
-        straight = jnp.nan_to_num(lane.gradient @ lane.gradient / lane.magnitude, posinf=0)
-        jitter = notes.jitter * (diagonal + eps * jnp.maximum(diagonal.max(), straight))
-        jitter += jnp.finfo(memory.dtype).tiny
-        # A column whose few rows have lost their curvature must not be thrown far past its optimum.
-        curvature = _score_curvature(batch, hessian)
-        pull = (
-            abs(lane.strengths.steepest_slope(lane.point, lane.gradient)) * setting.objective.extent
-        )
-        leash = jnp.maximum(
-            pull * jnp.sqrt(curvature / lane.magnitude) / CAP - diagonal - lane.strengths.l2, 0
-        )
-        leash = jnp.where(notes.overshot & (leash > 0) & (not quadratic), leash, 0)
+        curvature, jitter = _score_curvature(batch, hessian), _jitter(lane, hessian)
+        damping = notes.damping + (0 if quadratic else _leash(lane, hessian, curvature, extent))
         model = active_set.Model(
-            lane.point, lane.gradient, hessian, jitter + leash + notes.damping, lane.strengths
+            lane.point, lane.gradient, hessian, jitter + damping, lane.strengths
         )
-        evaluated = jnp.isfinite(lane.value)
         guess = lane.point + jnp.where(evaluated, 0, lane.direction)
         target, decrement, exact = active_set.minimise(model, guess, batch.smooth)
-        step = target - lane.point
-
-        # A small decrement proves nothing while the step is long: the curvature can change
-        # along it (an outlying row, separated classes), or the jitter may be all that limits it.
-        reach = jnp.linalg.norm(step if quadratic else step * setting.objective.extent)
-        steady = reach * reach * curvature <= 0.01 * lane.magnitude
-
-        fresh = (notes.age == 0) | quadratic
-        measured = fresh & ~notes.sampled
-        nearby = jnp.where(fresh, decrement <= 1e-2 * lane.magnitude, notes.measured_nearby)
-        trusted = fresh | nearby & (notes.age <= _TRUSTED_AGE)
-        small = evaluated & (MARGIN * decrement <= jnp.maximum(batch.tol, eps) * lane.magnitude)
-        certified = small & steady & trusted & exact & (notes.damping == 0) & ~leash.any()
-        slow = decrement > 0.25 * notes.decrement
-        reached = MARGIN * decrement <= jnp.maximum(batch.goal, (300 * eps) ** 2) * abs(lane.value)
-        at_rounding = slow & (measured | (decrement <= eps * lane.magnitude))
-        converged = certified & (reached | at_rounding)
-
-        # With no minimiser, exact steps keep their length while what they gain dwindles.
-        has_free_columns = lane.strengths.free.reshape(batch.shape)[:, :-1].any()
-        drifting = evaluated & ~steady & (decrement <= 1e-4 * abs(lane.loss_at_zero))
-        runaway = drifting & (reach > 0.7 * notes.reach) & (decrement < 0.8 * notes.decrement)
-        runaway_steps = jnp.where(runaway, notes.runaway_steps + 1, notes.runaway_steps // 2)
-        exhausted = (decrement <= 1e-11 * abs(lane.loss_at_zero)) | (
-            jitter * step @ step > 0.1 * decrement
+        direction = target - lane.point
+        reach = jnp.linalg.norm(direction if quadratic else direction * extent)
+        step = Step(
+            decrement, reach, curvature, exact & ~damping.any(), jitter * direction @ direction
         )
-        unbounded = has_free_columns & runaway & (runaway_steps >= 4) & exhausted & (not quadratic)
+        verdict = assess(batch, lane, step, self.patience)
 
-        watch = drifting & (has_free_columns | small & (notes.age > 1))
-        local = decrement <= _LOCAL * lane.magnitude
-        outdated = (
-            ~fresh
-            & evaluated
-            & (~trusted & local | slow & ((notes.age >= self.patience) | small) | watch)
+        slope = -decrement - 0.5 * direction @ model.bend(direction)
+        onward = lane.heading(direction, slope)._replace(
+            certified=verdict.certified, notes=verdict.notes
         )
-        sample_fails = (
-            notes.sampled
-            & evaluated
-            & (watch & small | slow & (notes.age == 1) & notes.measured_nearby & (lane.steps > 1))
-        )
-        outdated = (outdated | sample_fails) & ~converged & ~unbounded
-        singular = ~jnp.isfinite(decrement)
-        overdamped = small & (notes.damping > 0)
-        again = outdated | singular | overdamped
-
-        status = jnp.where(singular & (notes.jitter > 1e3), Status.STALLED, RUNNING)
-        status = jnp.where(
-            unbounded, Status.UNBOUNDED, jnp.where(converged, Status.CONVERGED, status)
-        )
-        slope = -decrement - 0.5 * step @ model.bend(step)
-        onward = lane.heading(step, slope)._replace(
-            certified=certified,
-            notes=notes._replace(
-                measured_nearby=nearby,
-                decrement=jnp.where(evaluated, decrement, jnp.inf),
-                reach=reach,
-                runaway_steps=runaway_steps,
-            ),
-        )
+        # BFGS updates can spoil a Hessian; one that is new and still singular needs more jitter.
+        singular, updated = ~jnp.isfinite(decrement), evaluated & (notes.age > 0) & (not quadratic)
+        overdamped = verdict.small & (notes.damping > 0)
         retry = lane._replace(
             moved=onward.moved,
-            needs_curvature=outdated | singular & ~fresh & evaluated,
+            needs_curvature=verdict.outdated | singular & updated,
             notes=notes._replace(
-                may_sample=notes.may_sample & ~sample_fails,
-                jitter=notes.jitter * jnp.where(singular & (fresh | ~evaluated), 16, 1),
+                may_sample=notes.may_sample & ~verdict.sample_failed,
+                jitter=notes.jitter * jnp.where(singular & ~updated, 16, 1),
                 damping=jnp.where(overdamped, 0, notes.damping),
             ),
         )
-        return select(again, retry, onward)._replace(status=status.astype(jnp.int32)), hessian
+        status = jnp.where(singular & (notes.jitter > 1e3), Status.STALLED, RUNNING)
+        status = jnp.where(verdict.converged, Status.CONVERGED, status)
+        status = jnp.where(verdict.unbounded, Status.UNBOUNDED, status)
+        lane = select(verdict.outdated | singular | overdamped, retry, onward)
+        return lane._replace(status=status.astype(jnp.int32)), hessian
+
+
+def _jitter(lane: Lane, hessian: Array) -> Array:
+    diagonal, limits = jnp.diagonal(hessian), jnp.finfo(hessian.dtype)
+    floor = limits.eps * jnp.maximum(diagonal.max(), lane.least_curvature)
+    return lane.notes.jitter * (diagonal + floor) + limits.tiny
+
+
+def _leash(lane: Lane, hessian: Array, score_curvature: Array, extent: Array) -> Array:
+    """After an overshoot: damping that lets no column move a score by more than two units.
+
+    It acts on rare columns whose few rows have lost their curvature, and leaves the rest alone.
+    """
+    pull = abs(lane.strengths.steepest_slope(lane.point, lane.gradient)) * extent
+    needed = pull * jnp.sqrt(score_curvature / lane.magnitude) / 2
+    lacking = needed - jnp.diagonal(hessian) - lane.strengths.l2
+    return jnp.where(lane.notes.overshot & (lacking > 0), lacking, 0)
 
 
 def _score_curvature(batch: Batch, hessian: Array) -> Array:
-    """The loss's mean second derivative. Scores are measured in units of √(objective / this)."""
+    """The loss's mean second derivative in the score."""
     return jnp.diagonal(hessian).reshape(batch.shape)[:, -1].sum()
+
+
+def _class_shift_curvature(batch: Batch, lane: Lane, hessian: Array) -> Array:
+    """Softmax is flat when a column's coefficients all shift together; this holds them still.
+
+    Lanes start centred across the classes, and only an L1 part has a reason to leave there.
+    """
+    outputs, width = batch.shape
+    held = (lane.strengths.l1 == 0) & ~lane.strengths.pinned
+    typical = jnp.diagonal(hessian).reshape(batch.shape).mean(0) / outputs
+    column = jnp.arange(batch.size) % width
+    same_column = column == column[:, None]
+    return jnp.where(same_column & held & held[:, None], jnp.tile(typical, outputs), 0)
 
 
 def _bfgs_update(hessian: Array, lane: Lane) -> Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxerm.data.dense import Block, Frame, Subset
-from jaxerm.data.moments import Moments, column_moments
+from jaxerm.data.moments import Moments, column_moments, robust_centre
 from jaxerm.losses import Loss
 from jaxerm.pytree import Array
 from jaxerm.solvers import scaling
@@ -53,6 +53,8 @@ def prepare(batch: Batch) -> Objective:
         batch.data, (weights * weights_valid[:, None]).sum(0) / weights_valid.sum()
     )
     frame = scaling.standard_frame(batch, pooled.mean, pooled.spread)
+    if batch.intercept:
+        frame = frame._replace(centre=robust_centre(batch.data, pooled))
     if len(weights) == 1:
         moments = jax.tree.map(lambda leaf: leaf[None], pooled)
     else:
@@ -252,9 +254,17 @@ def to_coefficients(
 ) -> Array:
     strengths, floor = pick((objective.terms.strengths, objective.terms.floor), member)
     coefficients = scaling.from_frame(objective.frame, point.reshape(batch.shape))
-    if batch.members.loss.targets == "classes":
-        # Adding a constant to every class's score changes nothing: report the centred choice.
-        free = strengths.times(lam).free.reshape(batch.shape)
-        shift = jnp.where(free, coefficients, 0).sum(0) / jnp.maximum(free.sum(0), 1)
-        coefficients = jnp.where(free, coefficients - shift, coefficients)
-    return coefficients.at[:, -1].add(floor)
+    return centre_classes(batch, strengths.times(lam), coefficients).at[:, -1].add(floor)
+
+
+def centre_classes(batch: Batch, strengths: Strengths, coefficients: Array) -> Array:
+    """Make softmax coefficients sum to zero over the classes, wherever there is no L1 part.
+
+    That leaves the loss as it was, and can only lower a ridge.
+    """
+    if batch.members.loss.targets != "classes":
+        return coefficients
+    table = coefficients.reshape(batch.shape)
+    movable = ((strengths.l1 == 0) & ~strengths.pinned).reshape(batch.shape)
+    shift = jnp.where(movable, table, 0).sum(0) / jnp.maximum(movable.sum(0), 1)
+    return jnp.where(movable, table - shift, table).reshape(coefficients.shape)

@@ -20,6 +20,10 @@ class Strengths(NamedTuple):
     def free(self) -> Array:
         return (self.l1 == 0) & (self.l2 == 0) & ~self.pinned
 
+    def frees_a_column(self, shape: tuple[int, int]) -> Array:
+        """Whether any coefficient besides the intercepts is unpenalised."""
+        return self.free.reshape(shape)[:, :-1].any()
+
     def times(self, lam: Array) -> "Strengths":
         """At strength `lam`. An infinite strength pins whatever it penalises."""
         l1, l2 = (jnp.where(unit > 0, lam * unit, 0) for unit in (self.l1, self.l2))
