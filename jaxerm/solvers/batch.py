@@ -43,10 +43,10 @@ class Batch:
     goal: Array
     """The one to aim for, at most `tol`. With 0, solvers continue to rounding."""
     max_steps: Array
+    standardize: Array
     summary: Summary | None
     """The squared loss's Gram matrix, if the caller already has it."""
     intercept: bool = static()
-    standardize: bool = static()
     smooth: bool = static()
     """Whether the penalty is known to have no L1 part."""
     outputs: int | None = static()

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxerm.data.device import sizes
 from jaxerm.pytree import full_precision

@@ -1,11 +1,11 @@
-"""Run a descent method on many lanes, a group at a time, with each pass over X shared by the group."""
+"""Run a descent method on many lanes, in groups that share each pass over X."""
 
 import dataclasses
 import math
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax import lax
 from jaxerm.data import device
 from jaxerm.pytree import Array
 from jaxerm.solvers import objective as objectives
+from jaxerm.solvers import starts
 from jaxerm.solvers.batch import (
     RUNNING,
     Batch,
@@ -26,59 +27,10 @@ from jaxerm.solvers.batch import (
     unflatten_lanes,
 )
 from jaxerm.solvers.line_search import Lane, enforce_budgets, judge
+from jaxerm.solvers.method import Inheritance, Method, Setting
 from jaxerm.solvers.objective import MemberLoss, Objective
-from jaxerm.solvers.schedule import coarse_to_fine, interpolation_weights
+from jaxerm.solvers.schedule import coarse_to_fine
 from jaxerm.status import Status
-
-
-class Setting(NamedTuple):
-    """What a method may read, besides its lane."""
-
-    batch: Batch
-    objective: Objective
-    shared: Any
-
-
-class Inheritance(NamedTuple):
-    """What a starting lane can take from the solved lanes on either side of it."""
-
-    memories: list[Any]
-    weights: Array
-    """Both 0 when there is nothing to take."""
-    close: Array
-    """Whether the two are near enough for a blend of them to be trusted."""
-    warm: Array
-    """Whether the caller gave this lane a starting point."""
-
-
-class Method(Protocol):
-    """How one lane chooses its steps. Its large arrays are its `memory`."""
-
-    name: ClassVar[str]
-    max_idle_steps: ClassVar[int]
-    inherits: ClassVar[bool]
-    """Whether `start` uses the memories of solved lanes."""
-
-    def share(self, batch: Batch, objective: Objective) -> Any: ...
-
-    def blank(self, setting: Setting) -> tuple[Any, Any]:
-        """A lane's notes and memory before it starts."""
-
-    def start(self, setting: Setting, lane: Lane, inherited: Inheritance) -> tuple[Lane, Any]: ...
-
-    def trial(self, lane: Lane) -> Array: ...
-
-    def review(self, setting: Setting, lane: Lane) -> Lane:
-        """React to the line search's verdict, perhaps by asking for new curvature."""
-
-    def refresh(self, setting: Setting, lane: Lane, memory: Any) -> tuple[Lane, Any]:
-        """Measure the curvature at the lane's point."""
-
-    def lend(self, setting: Setting, lanes: Lane, memories: Any, lender: Array) -> tuple[Lane, Any]:
-        """Let lanes that have no curvature yet use what `lender` has just measured."""
-
-    def direct(self, setting: Setting, lane: Lane, memory: Any) -> tuple[Lane, Any]:
-        """Choose the next direction, end the lane, or ask for new curvature."""
 
 
 class _Fixed(NamedTuple):
@@ -141,12 +93,12 @@ class Lanes:
         fixed = _Fixed(objective, self.method.share(batch, objective), order, wanted, warm)
 
         notes, memory = self.method.blank(Setting(batch, objective, fixed.shared))
-        lane = _idle_lane(objective, notes, batch.lams.size)
+        lane = starts.idle_lane(objective, notes, batch.lams.size)
         state = _State(
             jnp.int32(0),
             _repeat(lane, self.width),
             _repeat(memory, self.width),
-            _repeat(memory, self._kept(batch)),
+            _repeat(memory, self._kept),
             results,
             jnp.zeros_like(points),
         )
@@ -230,98 +182,52 @@ class Lanes:
     def _one_group(self, batch: Batch) -> bool:
         return batch.lams.size <= self.width and not self.anchors
 
-    def _kept(self, batch: Batch) -> int:
+    @property
+    def _kept(self) -> int:
         return 2 * self.anchors * self.method.inherits
 
     def _load(self, batch: Batch, fixed: _Fixed, state: _State) -> _State:
         """Start the next group of lanes."""
         setting, lams = Setting(batch, fixed.objective, fixed.shared), batch.lams.ravel()
-        count, total, kept = batch.lams.shape[1], batch.lams.size, self._kept(batch)
-        follows_path = self.anchors > 0
-        span = count if follows_path else self.width
+        record = starts.Record(state.results, state.gradients, fixed.wanted, fixed.warm)
+        span = batch.lams.shape[1] if self.anchors else self.width
         schedule = jax.tree.map(jnp.asarray, coarse_to_fine(span, self.anchors or span, self.width))
-        first, turn = jnp.divmod(state.group, len(schedule.positions))
-        results = state.results
+        spans_done, turn = jnp.divmod(state.group, len(schedule.positions))
 
         def lane_at(positions: Array) -> Array:
-            found = fixed.order.at[first * span + positions].get(mode="fill", fill_value=total)
-            return jnp.where(positions >= 0, found, total)
-
-        def is_solved(index: Array) -> Array:
-            return (
-                (index < total) & fixed.wanted[index] & (results.status[index] == Status.CONVERGED)
+            found = fixed.order.at[spans_done * span + positions].get(
+                mode="fill", fill_value=len(lams)
             )
+            return jnp.where(positions >= 0, found, len(lams))
 
-        if kept:
-            slots = jnp.arange(self.anchors) + (turn - 1) * self.anchors
-            slots = jnp.where(turn > 0, slots, kept)
-            state = state._replace(
-                kept=jax.tree.map(
-                    lambda table, new: table.at[slots].set(new[: self.anchors], mode="drop"),
-                    state.kept,
-                    state.memories,
-                )
+        kept = state.kept
+        if self._kept:
+            # Slots beyond the table are dropped, so only the first two groups are kept.
+            slots = jnp.arange(self.anchors) + jnp.where(turn > 0, turn - 1, 2) * self.anchors
+            kept = jax.tree.map(
+                lambda table, last: table.at[slots].set(last[: self.anchors], mode="drop"),
+                kept,
+                state.memories,
             )
 
         def start(position: Array, parents: Array, donors: Array) -> tuple[Lane, Any]:
-            index = lane_at(position)
-            member, lam = jnp.minimum(index, total - 1) // count, lams[index]
-            terms = fixed.objective.terms
-            strengths, loss_at_zero, cold = pick(
-                (terms.strengths, terms.loss_at_zero, terms.start), member
-            )
-            strengths = strengths.times(lam)
-            live = (index < total) & (results.status[index] == RUNNING)
             notes, memory = self.method.blank(setting)
-            lane = _idle_lane(fixed.objective, notes, total)._replace(
-                index=jnp.where(live, index, total),
-                member=member,
-                strengths=strengths,
-                loss_at_zero=loss_at_zero,
-                refuge=objectives.centre_classes(batch, strengths, cold),
-                ceiling=jnp.where(
-                    fixed.warm[index] & jnp.isfinite(loss_at_zero), loss_at_zero, jnp.inf
-                ),
-                point=objectives.centre_classes(batch, strengths, results.coefficients[index]),
-                status=jnp.where(live, jnp.int32(RUNNING), jnp.int32(Status.FINISHED)),
-            )
-            nothing = jnp.zeros(2, lam.dtype)
-            inherited = Inheritance([memory, memory], nothing, jnp.bool_(False), fixed.warm[index])
-            if follows_path:
-                parents = lane_at(parents)
-                weights = interpolation_weights(
-                    jnp.log(lam), jnp.log(lams[parents]), is_solved(parents)
+            lane = starts.new_lane(setting, record, lane_at(position), notes)
+            if self.anchors:
+                lane = starts.interpolate(lams, record, lane, lane_at(parents))
+            if self._kept:
+                positions = schedule.positions[:2, : self.anchors].ravel()[donors]
+                memories = [jax.tree.map(itemgetter(donor), kept) for donor in donors]
+                donors = lane_at(jnp.where(donors >= 0, positions, -1))
+                inherited = starts.inherit(lams, record, lane, donors, memories)
+            else:
+                inherited = Inheritance(
+                    [memory] * 2, np.zeros(2, lams.dtype), False, record.warm[lane.index]
                 )
-                points, gradients = select(
-                    is_solved(parents),
-                    (results.coefficients[parents], state.gradients[parents]),
-                    (0, 0),
-                )
-                # The next larger λ's answer does at least as well at this λ as at its own.
-                above, ceiling = is_solved(parents[1]), results.objective[parents[1]]
-                guess = _guess(lane, weights, points, gradients)._replace(
-                    refuge=jnp.where(above, points[1], lane.refuge),
-                    ceiling=jnp.where(above, ceiling + 0.1 * abs(ceiling), loss_at_zero),
-                )
-                lane = select(is_solved(parents).any(), guess, lane)
-            if kept:
-                givers = lane_at(
-                    jnp.where(
-                        donors >= 0, schedule.positions[:2, : self.anchors].ravel()[donors], -1
-                    )
-                )
-                # Blending in λ itself errs towards too little curvature, which is the safe side.
-                blend = interpolation_weights(lam, lams[givers], is_solved(givers))
-                close = is_solved(givers).all() & (lams[givers[0]] <= 30 * lams[givers[1]])
-                memories = [jax.tree.map(itemgetter(donor), state.kept) for donor in donors]
-                inherited = Inheritance(memories, blend, close, inherited.warm)
-            point, direction = select(lane.strengths.pinned, (0, 0), (lane.point, lane.direction))
-            return self.method.start(
-                setting, lane._replace(point=point, direction=direction), inherited
-            )
+            return self.method.start(setting, lane, inherited)
 
         lanes, memories = _map(start, *(table[turn] for table in schedule))
-        return state._replace(group=state.group + 1, lanes=lanes, memories=memories)
+        return state._replace(group=state.group + 1, lanes=lanes, memories=memories, kept=kept)
 
     def _for_each(
         self,
@@ -355,51 +261,6 @@ class Lanes:
         return lax.while_loop(
             lambda carry: chosen(carry[0][0]).any() & (carry[1] < most), one, (group, jnp.int32(0))
         )[0]
-
-
-def _guess(lane: Lane, weights: Array, points: Array, gradients: Array) -> Lane:
-    """Interpolate both the point and its gradient, so that one step needs no pass over the data.
-
-    The direction leads to the same point without the small values that interpolation invents
-    around the places where coefficients leave zero.
-    """
-    point = weights @ points
-    invented = (lane.strengths.l1 > 0) & (point * (points[1] + points[2]) <= 0)
-    return lane._replace(
-        point=point,
-        gradient=weights @ gradients,
-        direction=jnp.where(invented, -point, 0),
-        needs_direction=jnp.bool_(True),
-    )
-
-
-def _idle_lane(objective: Objective, notes: Any, nowhere: int) -> Lane:
-    vector = jnp.zeros_like(objective.extent)
-    zero, count, no = jnp.zeros((), vector.dtype), jnp.int32(0), jnp.bool_(False)
-    return Lane(
-        index=jnp.int32(nowhere),
-        member=count,
-        strengths=pick(objective.terms.strengths, 0),
-        loss_at_zero=zero,
-        point=vector,
-        value=zero + jnp.inf,
-        gradient=vector,
-        refuge=vector,
-        ceiling=zero,
-        direction=vector,
-        slope=zero,
-        length=zero + 1,
-        moved=vector,
-        gradient_change=vector,
-        rejections=count,
-        idle_steps=count,
-        certified=no,
-        needs_direction=no,
-        needs_curvature=no,
-        status=jnp.int32(Status.FINISHED),
-        steps=count,
-        notes=notes,
-    )
 
 
 def _repeat(tree: Any, times: int) -> Any:

@@ -14,8 +14,8 @@ from jaxerm.data.sample import Sample, draw_sample
 from jaxerm.pytree import Array
 from jaxerm.solvers import active_set
 from jaxerm.solvers.batch import RUNNING, Batch, ranks_and_slots, select
-from jaxerm.solvers.lanes import Inheritance, Setting
 from jaxerm.solvers.line_search import Lane
+from jaxerm.solvers.method import Inheritance, Setting
 from jaxerm.solvers.newton_stopping import LOCAL, NEARBY, Notes, Step, assess
 from jaxerm.solvers.objective import MemberLoss, Objective
 from jaxerm.status import Status

@@ -54,7 +54,7 @@ def column_strengths(
     batch: Batch, frame: Frame, mean: Array, spread: Array, l1_ratio: Array, factors: Array
 ) -> Strengths:
     """One member's penalty at λ = 1, on the coefficients of the columns in `frame`."""
-    unit = (spread if batch.standardize else 1) / frame.scale
+    unit = jnp.where(batch.standardize, spread, 1) / frame.scale
     useless = (spread == 0) & (batch.intercept | (mean == 0))
     pinned = useless | jnp.isinf(factors)
     factors = jnp.where(pinned, 0, factors)
