@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxerm.pytree import Array, pytree, static
 
-__all__ = ["Loss", "logistic", "softmax", "squared", "zero_one"]
+__all__ = ["Loss", "hinge", "logistic", "softmax", "squared", "squared_hinge", "zero_one"]
 
 
 class Loss:
@@ -23,6 +23,8 @@ class Loss:
     """Convex in the score and never negative, which is what a duality gap needs."""
     quadratic: ClassVar[bool] = False
     """Exactly ½(score − target)², so that one Gram matrix summarises the data."""
+    kinked: ClassVar[bool] = False
+    """Whether its slope jumps, so that `jax.grad` gives only a subgradient."""
     start_is_best: ClassVar[bool] = False
     """Whether `starting_score` is exactly the best constant score."""
 
@@ -67,6 +69,36 @@ class Logistic(Loss):
 
     def starting_score(self, mean_target: Array) -> Array:
         return jnp.clip(jax.scipy.special.logit(mean_target), -80, 36)
+
+
+@pytree
+class Hinge(Loss):
+    """max(0, 1 − y·z), with y read as ±1."""
+
+    targets = "two classes"
+    convex = kinked = True
+
+    def __call__(self, score: Array, target: Array) -> Array:
+        shortfall = 1 - jnp.where(target > 0, score, -score)
+        return jnp.where(shortfall <= 0, 0, shortfall)
+
+
+@pytree
+class SquaredHinge(Loss):
+    """max(0, 1 − y·z)², with y read as ±1."""
+
+    targets = "two classes"
+    convex = start_is_best = True
+
+    def __call__(self, score: Array, target: Array) -> Array:
+        return jnp.square(hinge(score, target))
+
+    @property
+    def name(self) -> str:
+        return "squared_hinge"
+
+    def starting_score(self, mean_target: Array) -> Array:
+        return 2 * mean_target - 1
 
 
 @pytree
@@ -130,3 +162,5 @@ def zero_one(score: Array, target: Array) -> Array:
 squared = Squared()
 logistic = Logistic()
 softmax = Softmax()
+hinge = Hinge()
+squared_hinge = SquaredHinge()

@@ -71,7 +71,7 @@ def test_groups_stay_together(toy):
     assert all(set(groups[train]).isdisjoint(groups[test]) for train, test in folds)
     assert sorted(np.concatenate([test for _, test in folds])) == list(range(200))
     with pytest.raises(ValueError, match="both its train and test"):
-        cross_validate(problem, groups=groups, folds=KFold(5))
+        cross_validate(problem, groups=groups, folds=list(KFold(5).split(toy.X)))
 
 
 def test_a_class_missing_from_a_fold(toy):

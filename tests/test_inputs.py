@@ -91,7 +91,7 @@ def test_columns_are_matched_by_name(toy):
         fit.predict(frame.rename(columns={"dose": "size"}))
     with pytest.raises(ValueError, match="3 columns"):
         fit.predict(toy.X[:, :2])
-    with pytest.raises(ValueError, match="NaN.*row 4"):
+    with pytest.raises(ValueError, match=r"NaN.*row 4"):
         fit.predict(spoiled(toy.X, (4, 1), np.nan))
 
 

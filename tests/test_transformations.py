@@ -18,7 +18,7 @@ LAMS = np.random.default_rng(0).permutation(np.geomspace(1, 1e-5, 30))
 
 def test_vmap_over_lam_in_float32_matches_single_fits_and_compiles_once(toy, compilations):
     problem = Problem(toy.X, toy.c, logistic, L1())
-    fit_all = jax.jit(chex.assert_max_traces(jax.vmap(solve, (None, 0)), n=1))
+    fit_all = jax.jit(jax.vmap(chex.assert_max_traces(solve, n=1), (None, 0)))
     fits = fit_all(problem, LAMS)
     compilations.clear()
     fit_all(problem.replace(X=2 * toy.X, y=2 * toy.c - 1), 3 * LAMS)

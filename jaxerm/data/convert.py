@@ -40,7 +40,7 @@ def as_numbers(values: Any, argument: str) -> Array:
     if isinstance(values, np.ma.MaskedArray):
         values = values.astype(float).filled(np.nan)
     try:
-        array = values if isinstance(values, jax.Array) else np.asarray(values)
+        array: Array = values if isinstance(values, jax.Array) else np.asarray(values)
     except ValueError as error:
         raise ValueError(f"{argument} has rows of different lengths. Make them equal.") from error
     if _is_real(array.dtype):

@@ -69,7 +69,7 @@ class Block(NamedTuple):
     def moments(self, weights: Array) -> tuple[Array, Array, Array]:
         """Weighted column sums, sums of squares, and the largest magnitudes among live rows."""
         live = lax.optimization_barrier(jnp.where(weights[:, None] > 0, self.values, 0))
-        weighted = weights[:, None] * live
+        weighted = weights[:, None] * self.values  # a NaN shows even in a row without weight
         return weighted.sum(0), (weighted * live).sum(0), abs(live).max(0)
 
 

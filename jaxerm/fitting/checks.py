@@ -9,6 +9,7 @@ from jaxerm.models import Linear
 from jaxerm.penalties import Penalty
 from jaxerm.problem import Problem
 from jaxerm.pytree import Array
+from jaxerm.solvers.named import NamedSolver
 
 MOST_CLASSES = 100_000
 MOST_LAMS = 100_000
@@ -72,7 +73,7 @@ def check_trainable(problem: Problem) -> None:
 def check_values(problem: Problem, to_fit: bool) -> None:
     """Everything but X, which is checked by the first pass over it: see `explain_columns`."""
     require_finite(problem.y, "y")
-    live = slice(None)
+    live: Array = slice(None)
     if problem.offset is not None:
         require_finite(problem.offset, "offset")
     if problem.weights is not None:
@@ -93,8 +94,11 @@ def check_values(problem: Problem, to_fit: bool) -> None:
 
 
 def check_solver(solver: object) -> None:
-    if solver is not None:
-        raise ValueError(f"solver is {solver!r}. Leave it as None, which picks one automatically.")
+    if solver is not None and not isinstance(solver, NamedSolver):
+        raise TypeError(
+            f"solver is {solver!r}. Pass an instance from jaxerm.solvers, such as Newton(), or "
+            "None to pick one automatically."
+        )
 
 
 def check_lams(lams: Array) -> None:
@@ -119,7 +123,7 @@ def explain_columns(problem: Problem) -> None:
     narrowest, widest = spread_limits(np.dtype(float))
     for column in np.flatnonzero((ranges > 0) & ((ranges < 1e6 * narrowest) | (ranges > widest))):
         raise ValueError(
-            f"X, {describe_column(column, problem.columns)}, spans {ranges[column]:.1e}, outside "
+            f"X, {describe_column(int(column), problem.columns)}, spans {ranges[column]:.1e}, outside "
             f"the supported range of {narrowest:.0e} to {widest:.0e}. Rescale it."
         )
     raise ValueError("The squares of y or of the offset overflow. Rescale them.")

@@ -19,7 +19,7 @@ from jaxerm.problem import Problem
 from jaxerm.pytree import Array
 from jaxerm.solution import Solution
 from jaxerm.solvers.batch import Batch, Fit, pick
-from jaxerm.solvers.gap import penalised_gap
+from jaxerm.solvers.gap import gap_at_minimum
 from jaxerm.solvers.objective import MemberLoss, prepare, targets_are_valid, to_point, total_loss
 from jaxerm.status import Status
 
@@ -94,7 +94,8 @@ def _align(problem: Problem, solution: Solution) -> tuple[Problem, Solution]:
     checks.check_structure(problem)
     if not isinstance(solution, Solution):
         raise TypeError(
-            f"Expected a Solution, not a {type(solution).__name__}. From cross_validate, pass `.best` or `.path`."
+            f"Expected a Solution, not a {type(solution).__name__}. "
+            "From cross_validate, pass `.best` or `.path`."
         )
     lanes = np.ndim(solution.objective)
     path = jax.tree.map(
@@ -105,12 +106,12 @@ def _align(problem: Problem, solution: Solution) -> tuple[Problem, Solution]:
     )
     X = match_columns(problem.X, problem.columns, path.columns, path.coef.shape[1])
     if X is not problem.X:
-        penalty = problem.penalty
+        penalty: Any = problem.penalty
         if np.ndim(penalty.factors):
             factors = match_columns(
                 penalty.factors[None], problem.columns, path.columns, X.shape[1]
-            )  # type: ignore[index]
-            penalty = dataclasses.replace(penalty, factors=factors[0])  # type: ignore[type-var]
+            )
+            penalty = dataclasses.replace(penalty, factors=factors[0])
         problem = problem.replace(X=X, penalty=penalty)
     return problem, path
 
@@ -162,10 +163,8 @@ def _gaps(batch: Batch, coefficients: Array, finished: Fit) -> Array:
         )
         losses, gradients = jax.vmap(loss.value_and_gradient)(points)
         values = losses + strengths.value(points)
-        remaining = penalised_gap(strengths, points[1], losses[1], gradients[1])
-        # What is left of the unpenalised coefficients' gradient is rounding; allow for it.
-        leftover = jnp.where(strengths.free, abs(gradients[1]) * (abs(points[1]) + 1), 0).sum()
-        bound = jnp.maximum(values[0] - values[1] + remaining, 0) + leftover + 16 * eps * values[0]
+        remaining = gap_at_minimum(strengths, points[1], losses[1], gradients[1])
+        bound = jnp.maximum(values[0] - values[1] + remaining, 0) + 16 * eps * values[0]
         feasible = ~(strengths.pinned & (points[0] != 0)).any()
         bound = jnp.where((status == Status.CONVERGED) & feasible, bound, jnp.inf)
         return jnp.where(jnp.isnan(given).any() | (status == Status.INVALID_INPUT), jnp.nan, bound)

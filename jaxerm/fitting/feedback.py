@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,16 +29,20 @@ _CAUSES = {
 }
 
 
-def warn_unconverged(status: np.ndarray, lams: np.ndarray, stacklevel: int) -> None:
+def warn_unconverged(
+    status: np.ndarray, lams: np.ndarray, explain: Callable[[Status], str | None], stacklevel: int
+) -> None:
+    """One warning for each kind of failure. `explain` may replace the usual cause."""
     if not status.any():
         return
     for code, cause in _CAUSES.items():
         if (affected := status == code).any():
             which = np.broadcast_to(lams, status.shape)[affected]
-            subject = f"The fit at λ = {which.max():.3g}"
-            if affected.sum() > 1:
-                subject = f"Each of {affected.sum()} fits with λ from {which.min():.3g} to {which.max():.3g}"
-            warnings.warn(f"{code.name}: {subject} {cause}", ConvergenceWarning, stacklevel + 1)
+            low, high = f"{which.min():.3g}", f"{which.max():.3g}"
+            several = f"Each of {len(which)} fits with λ from {low} to {high}"
+            subject = several if len(which) > 1 else f"The fit at λ = {high}"
+            message = f"{code.name}: {subject} {explain(code) or cause}"
+            warnings.warn(message, ConvergenceWarning, stacklevel + 1)
 
 
 class Progress:
@@ -49,10 +53,10 @@ class Progress:
         self.finished = 0
         self._bar: Any = None
         self._seconds = 0.0
-        self._compiled: set[Hashable] = set()
+        self._compiled: set[object] = set()
         self._last_report = time.perf_counter()
 
-    def report(self, program: Hashable, also_finished: int) -> None:
+    def report(self, program: object, also_finished: int) -> None:
         now = time.perf_counter()
         self._seconds += now - self._last_report if program in self._compiled else 0
         self._compiled.add(program)

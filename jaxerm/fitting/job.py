@@ -14,7 +14,7 @@ from jaxerm.data import device
 from jaxerm.data.dense import Dense, listed_rows
 from jaxerm.data.gram import Summary, merge
 from jaxerm.fitting import checks, layout
-from jaxerm.fitting.feedback import Progress
+from jaxerm.fitting.feedback import Progress, warn_unconverged
 from jaxerm.fitting.transforms import fit_traced, is_staging
 from jaxerm.penalties import L2
 from jaxerm.problem import Problem
@@ -23,10 +23,11 @@ from jaxerm.solution import Solution
 from jaxerm.solvers import gram, loop
 from jaxerm.solvers.batch import DEFAULT_STEPS, RUNNING, Batch, Fit, Members, unsolved
 from jaxerm.solvers.choose import SMALL_PROBLEM, choose, reopen, uses_gram
+from jaxerm.solvers.named import NamedSolver
 from jaxerm.status import Status
 
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
-_NUMERICAL = [Status.STALLED, Status.DIVERGED, Status.INVALID_INPUT]
+_RETRIED = [RUNNING, Status.DIVERGED, Status.INVALID_INPUT]
 _ROUNDING_TOL = 1e-12
 _SMALL_SWEEP = 10_000_000
 """Up to this many values of X times lanes, a sweep also finishes to rounding."""
@@ -74,7 +75,8 @@ class Job:
         """Summarise some rows, in pieces short enough for Ctrl-C."""
         total, columns = self.problem.X.shape
         longest = max(int(device.sizes().flops_per_second / 2 / columns**2), 1)
-        batch, parts = dataclasses.replace(self.batch, summary=None), []
+        batch = dataclasses.replace(self.batch, summary=None)
+        parts: list[Summary] = []
         for first in range(0, max(len(rows), 1), longest):
             piece = rows[first : first + longest]
             listed = np.zeros(total, np.int32)
@@ -92,16 +94,15 @@ class Job:
         if not self.plain:
             return fit_traced(batch, fit), choose(batch)[0].name
         fit, method = self._run_plainly(batch, fit)
-        if batch.lams.dtype == _SINGLE and (retry := np.isin(fit.status, _NUMERICAL)).any():
+        if (
+            batch.lams.dtype == _SINGLE
+            and not (batch.solver and batch.solver.runs_as_written)
+            and (retry := np.isin(reopen(batch, fit).status, _RETRIED)).any()
+        ):
             # float32 was chosen only for speed, so it must not be the reason for a failure.
             members = _members(self.problem, self.layout, _DOUBLE)
             wider = {name: getattr(batch, name).astype(_DOUBLE) for name in ("lams", "tol", "goal")}
-            fit = Fit(
-                fit.coefficients.astype(_DOUBLE),
-                fit.objective.astype(_DOUBLE),
-                np.where(retry, RUNNING, fit.status),
-                fit.steps,
-            )
+            fit = fit.astype(_DOUBLE)._replace(status=np.where(retry, RUNNING, fit.status))
             fit, method = self._run_plainly(
                 dataclasses.replace(batch, members=members, **wider), fit
             )
@@ -111,7 +112,8 @@ class Job:
     def _run_plainly(self, batch: Batch, fit: Fit) -> tuple[Fit, str]:
         rows, lanes, size = len(self.problem.X), batch.lams.size, batch.size
         # Each lane takes at most a few dozen Hessians and factorisations.
-        is_brief = 30 * lanes * size**2 * (rows + size) < device.sizes().flops_per_second / 2
+        flops = 30 * lanes * size**2 * (rows + size)
+        is_brief = batch.solver is None and flops < device.sizes().flops_per_second / 2
         for stage, solver in enumerate(choose(batch)):
             if stage and not ((fit := reopen(batch, fit)).status == RUNNING).any():
                 break
@@ -127,6 +129,12 @@ class Job:
                 fit = _to_host(loop.run_in_chunks(solver, batch, fit, report))
         return fit, method
 
+    def warn_unconverged(self, status: np.ndarray, lams: np.ndarray, stacklevel: int) -> None:
+        def explain(code: Status) -> str | None:
+            return self.batch.solver and self.batch.solver.explain(self.with_lams(lams), code)
+
+        warn_unconverged(status, lams.reshape(len(lams), -1).T, explain, stacklevel + 1)
+
     def coefficients_of(self, coef: Array, intercept: Array) -> Array:
         """A path's coefficients as the solvers hold them."""
         if self.origin is not None:
@@ -138,8 +146,7 @@ class Job:
             xp, slopes = layout.namespace(fit), fit.coefficients[..., :-1]
             intercept = fit.coefficients[..., -1:] - (slopes * self.origin).sum(-1, keepdims=True)
             fit = fit._replace(coefficients=xp.concatenate([slopes, intercept], -1))
-        numbers = (leaf.astype(self.result_dtype) for leaf in (fit.coefficients, fit.objective))
-        fit = Fit(*numbers, fit.status, fit.steps)
+        fit = fit.astype(self.result_dtype)
         if not self.plain:
             lams = jnp.asarray(lams, self.result_dtype)
         return layout.to_solution(self.problem, self.layout, fit, lams, method)
@@ -151,6 +158,8 @@ def open_job(
     *inputs: Any,
     tol: Any = None,
     max_steps: Any = None,
+    solver: NamedSolver | None = None,
+    seed: Any = 0,
     fitted: Solution | None = None,
 ) -> Iterator[Job]:
     """Check a problem and place it on the device.
@@ -159,10 +168,11 @@ def open_job(
     problem is only going to be evaluated at that solution.
     """
     checks.check_structure(problem)
+    checks.check_solver(solver)
     lanes = 0 if fitted is None else np.ndim(fitted.objective)
     width = fitted.coef.shape[-1] if fitted is not None and fitted.coef.ndim == lanes + 2 else None
     shape = layout.find_layout(problem, width)
-    plain = not (is_traced((problem, inputs, tol, max_steps, fitted)) or is_staging())
+    plain = not (is_traced((problem, inputs, tol, max_steps, solver, seed, fitted)) or is_staging())
     plain = plain and not is_traced(layout.prepare_loss(problem, shape, _SINGLE))
     if fitted is None:
         checks.check_trainable(problem)
@@ -175,11 +185,14 @@ def open_job(
     # float32 pays only on large problems, and a Gram matrix needs the digits of float64.
     is_cheap = X.size <= SMALL_PROBLEM or problem.loss.quadratic or fitted is not None
     tol = _setting(tol, "tol", 1e-4 if result_dtype == _SINGLE else 1e-6)
-    dtype = _DOUBLE if plain and (is_cheap or tol < 1e-5) else result_dtype
+    as_written = solver is not None and solver.runs_as_written
+    dtype = _DOUBLE if plain and not as_written and (is_cheap or tol < 1e-5) else result_dtype
     # A CPU always multiplies at full precision, but asking it to slows matrix-vector products.
     precision = "default" if plain and jax.default_backend() == "cpu" else "highest"
     with jax.enable_x64(plain or jax.enable_x64.value), jax.default_matmul_precision(precision):
-        data, origin = _place(problem, dtype, to_iterate=plain and not is_cheap)
+        data, origin = _place(
+            problem, dtype, problem.intercept and not as_written, plain and not is_cheap
+        )
         batch = Batch(
             data,
             _members(problem, shape, dtype),
@@ -187,6 +200,8 @@ def open_job(
             tol=layout.namespace(tol).asarray(tol, dtype),
             goal=np.zeros((), dtype),
             max_steps=_step_budget(max_steps),
+            solver=solver,
+            seed=seed,
             summary=None,
             outputs=shape.outputs,
             **_options(problem),
@@ -220,7 +235,9 @@ def _step_budget(max_steps: Any) -> Array:
     return np.int32(min(_setting(max_steps, "max_steps", DEFAULT_STEPS), 2**31 - 2))
 
 
-def _place(problem: Problem, dtype: np.dtype, to_iterate: bool) -> tuple[Dense, np.ndarray | None]:
+def _place(
+    problem: Problem, dtype: np.dtype, may_shift: bool, to_iterate: bool
+) -> tuple[Dense, np.ndarray | None]:
     """X for the device, and the origin that was subtracted from its rows, if any.
 
     The one copy that a NumPy array needs is the place to shift it: before any rounding to
@@ -232,10 +249,10 @@ def _place(problem: Problem, dtype: np.dtype, to_iterate: bool) -> tuple[Dense, 
     stored = X.dtype.newbyteorder("=") if X.dtype.itemsize < dtype.itemsize else dtype
     is_rounded = X.dtype.itemsize > dtype.itemsize == 4
     saves_time = to_iterate and stored == dtype and X.size > SMALL_PROBLEM
-    if not (problem.intercept and (is_rounded or saves_time)):
+    if not (may_shift and (is_rounded or saves_time)):
         return Dense(device.to_device(X, stored)), None
     known = weights is not None and not is_traced(weights) and weights.any()
-    live = np.flatnonzero(weights) if known else np.arange(len(X))
+    live = np.flatnonzero(np.asarray(weights)) if known else np.arange(len(X))
     origin = np.median(X[live[:: max(len(live) // 100, 1) | 1]], axis=0)
     return Dense(device.to_device(X, stored, origin), near_origin=saves_time), origin
 

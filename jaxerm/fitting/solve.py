@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxerm.data.convert import as_numbers
 from jaxerm.fitting import checks
-from jaxerm.fitting.feedback import warn_unconverged
 from jaxerm.fitting.grid import default_grid
 from jaxerm.fitting.job import Job, open_job
 from jaxerm.fitting.layout import namespace
@@ -17,6 +16,7 @@ from jaxerm.problem import Problem
 from jaxerm.pytree import Array
 from jaxerm.solution import Solution
 from jaxerm.solvers.batch import Fit
+from jaxerm.solvers.named import NamedSolver
 from jaxerm.status import Status
 
 
@@ -24,7 +24,7 @@ def solve(
     problem: Problem,
     lam: Any = 0.0,
     *,
-    solver: None = None,
+    solver: NamedSolver | None = None,
     tol: float | None = None,
     max_steps: int | None = None,
     init: Any = None,
@@ -35,7 +35,7 @@ def solve(
     Args:
         problem: the data, loss and penalty.
         lam: the penalty's strength; with several targets, optionally one for each.
-        solver: None, which picks the best one for the problem.
+        solver: one of `jaxerm.solvers`. None picks the best one for the problem.
         tol: `CONVERGED` promises F − F* ≤ tol·|F*|. By default 1e-6, or 1e-4 for float32 X.
         max_steps: the most steps to take.
         init: where to start: a `Solution`, its `params`, or an array of coefficients.
@@ -46,15 +46,16 @@ def solve(
     >>> fit.predict([[10]]).round(6)
     array([21.])
     """
-    checks.check_solver(solver)
     lam = as_numbers(lam, "lam")
-    with open_job(problem, lam, init, tol=tol, max_steps=max_steps) as job:
+    with open_job(
+        problem, lam, init, tol=tol, max_steps=max_steps, solver=solver, seed=seed
+    ) as job:
         if lam.shape not in ((), (job.layout.targets,)):
             raise ValueError(
                 f"lam has shape {lam.shape}, but solve takes one λ (or one for each target). "
                 "Use sweep for a grid."
             )
-        path = _fit_path(job, checked_lams(job, lam[None]), _start(job, init))
+        path = _fit_path(job, checked_lams(job, lam[None]), start_from(job, init))
     return on_callers_side(job, path)[0]
 
 
@@ -62,7 +63,7 @@ def sweep(
     problem: Problem,
     lams: Any = 100,
     *,
-    solver: None = None,
+    solver: NamedSolver | None = None,
     tol: float | None = None,
     max_steps: int | None = None,
     init: Any = None,
@@ -73,10 +74,11 @@ def sweep(
     `lams` is an array, answered in the order given, or a count of values to space geometrically
     from the empty model down. The other arguments are those of `solve`.
     """
-    checks.check_solver(solver)
-    with open_job(problem, lams, init, tol=tol, max_steps=max_steps) as job:
+    with open_job(
+        problem, lams, init, tol=tol, max_steps=max_steps, solver=solver, seed=seed
+    ) as job:
         job, lams, start = resolve_grid(job, lams)
-        path = _fit_path(job, lams, start if init is None else _start(job, init))
+        path = _fit_path(job, lams, start if init is None else start_from(job, init))
     return on_callers_side(job, path)
 
 
@@ -130,11 +132,11 @@ def _fit_path(job: Job, lams: Array, start: Array) -> Solution:
     job.progress.total = len(lams) * (job.layout.targets or 1)
     fit, method = fit_or_explain(job, lams, start)
     if job.plain:
-        warn_unconverged(fit.status, lams.reshape(len(lams), -1).T, stacklevel=3)
+        job.warn_unconverged(fit.status, lams, stacklevel=3)
     return job.solution(fit, lams, method)
 
 
-def _start(job: Job, init: Any) -> Array:
+def start_from(job: Job, init: Any) -> Array:
     if init is None:
         return np.nan
     params = init.params if isinstance(init, Solution) else init

@@ -11,7 +11,6 @@ import numpy as np
 from jaxerm.data.gram import Summary, merge
 from jaxerm.fitting import checks
 from jaxerm.fitting.evaluate import mean_losses, metric_scores
-from jaxerm.fitting.feedback import warn_unconverged
 from jaxerm.fitting.grid import geometric_grid
 from jaxerm.fitting.job import Job, open_job
 from jaxerm.fitting.solve import fit_or_explain, is_count, resolve_grid
@@ -23,6 +22,7 @@ from jaxerm.selection.hyperparameters import combinations, with_hyperparameters
 from jaxerm.selection.result import CrossValidation, Curve
 from jaxerm.solution import Solution
 from jaxerm.solvers.choose import uses_gram
+from jaxerm.solvers.named import NamedSolver
 from jaxerm.status import Status
 
 _GRID_EXTENSIONS = 3
@@ -44,7 +44,7 @@ def cross_validate(
     over: Mapping[str, Iterable[Any]] | None = None,
     predictions: bool = False,
     keep_path: bool = True,
-    solver: None = None,
+    solver: NamedSolver | None = None,
     tol: float | None = None,
     max_steps: int | None = None,
 ) -> CrossValidation:
@@ -63,10 +63,9 @@ def cross_validate(
         keep_path: False keeps only the best model, to save memory.
         solver, tol, max_steps: as for `solve`.
     """
-    checks.check_solver(solver)
     scorer = metric if metric is None or isinstance(metric, Metric) else as_loss(metric)
     settings = combinations(over)
-    with open_job(problem, lams, tol=tol, max_steps=max_steps) as job:
+    with open_job(problem, lams, tol=tol, max_steps=max_steps, solver=solver, seed=seed) as job:
         if not job.plain:
             raise TypeError(
                 "cross_validate cannot run under a JAX transformation. Call it plainly, or map "
@@ -252,7 +251,7 @@ def _out_of_fold(trial: _Trial, splits: _Splits) -> np.ndarray:
 
 def _warn_about_fits(trial: _Trial) -> None:
     statuses = np.vstack([trial.curve.status, trial.path.status])
-    warn_unconverged(statuses, trial.curve.lams, stacklevel=3)
+    trial.job.warn_unconverged(statuses, trial.curve.lams, stacklevel=3)
 
 
 def _warn_about_choice(trial: _Trial, splits: _Splits) -> None:

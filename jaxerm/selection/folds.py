@@ -115,7 +115,7 @@ def _classes(problem: Problem) -> np.ndarray:
 
 
 def _checked_pair(pair: Any, number: int, rows: int, groups: np.ndarray | None) -> Fold:
-    if not np.iterable(pair) or len(pair) != 2:
+    if not hasattr(pair, "__len__") or len(pair) != 2:
         raise ValueError(
             f"Fold {number} is not a (train, test) pair. For a vector of fold labels, pass "
             "folds=sklearn.model_selection.PredefinedSplit(labels)."

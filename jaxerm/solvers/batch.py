@@ -44,6 +44,9 @@ class Batch:
     """The one to aim for, at most `tol`. With 0, solvers continue to rounding."""
     max_steps: Array
     standardize: Array
+    solver: Any
+    """A `NamedSolver`, or None to choose automatically."""
+    seed: Array
     summary: Summary | None
     """The squared loss's Gram matrix, if the caller already has it."""
     intercept: bool = static()
@@ -70,6 +73,11 @@ class Fit(NamedTuple):
     objective: Array
     status: Array
     steps: Array
+
+    def astype(self, dtype: np.dtype) -> "Fit":
+        return self._replace(
+            coefficients=self.coefficients.astype(dtype), objective=self.objective.astype(dtype)
+        )
 
 
 def unsolved(batch: Batch, start: Array = np.nan) -> Fit:

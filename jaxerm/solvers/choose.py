@@ -23,6 +23,8 @@ LARGEST_MATRIX = 4000
 
 
 def choose(batch: Batch) -> tuple[Solver, ...]:
+    if batch.solver is not None:
+        return batch.solver.stages(batch)
     (rows, columns), size = batch.data.shape, batch.size
     if size > LARGEST_MATRIX:
         return (_lbfgs(batch, max_steps=20_000),)
@@ -39,7 +41,13 @@ def uses_gram(batch: Batch) -> bool:
     shared = all(len(leaf) == 1 for leaf in (members.weights, members.l1_ratio, members.factors))
     to_rounding = batch.lams.size == 1 and rows * columns <= SMALL_PROBLEM
     affordable = columns < LARGEST_MATRIX and columns <= max(2 * rows, 400)
-    return members.loss.quadratic and shared and affordable and not to_rounding
+    return (
+        batch.solver is None
+        and members.loss.quadratic
+        and shared
+        and affordable
+        and not to_rounding
+    )
 
 
 def reopen(batch: Batch, fit: Fit) -> Fit:

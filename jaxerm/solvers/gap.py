@@ -23,3 +23,18 @@ def penalised_gap(strengths: Strengths, point: Array, loss: Array, gradient: Arr
         return (1 - shrink) * loss + strengths.value(point) + shrink * gradient @ point + conjugate
 
     return jnp.minimum(gap(jnp.where(l2 > 0, 1, room).min()), gap(jnp.where(l1 > 0, room, 1).min()))
+
+
+def gap_at_minimum(strengths: Strengths, point: Array, loss: Array, gradient: Array) -> Array:
+    """The gap of a point solved to rounding, unpenalised coefficients included; ∞ if it is not.
+
+    No dual point is feasible to the last bit. What the gradient lacks is allowed for, but only
+    while it is small enough to be rounding.
+    """
+    constrained = (strengths.l2 == 0) & ~strengths.pinned
+    excess = jnp.where(constrained, gradient - jnp.clip(gradient, -strengths.l1, strengths.l1), 0)
+    size = abs(point) + jnp.sqrt(loss)
+    rounding = abs(excess) <= jnp.finfo(loss.dtype).eps ** 0.6 * (jnp.sqrt(loss) + abs(point).max())
+    excess = jnp.where(rounding, excess, 0)
+    gap = penalised_gap(strengths, point, loss, gradient - excess) + 2 * abs(excess) @ size
+    return jnp.where((rounding | ~strengths.free).all(), gap, jnp.inf)

@@ -134,10 +134,10 @@ class Gram:
 
         intercept = (y_mean if batch.intercept else jnp.zeros_like(y_mean))[:, None]
         coefficients = scaling.from_frame(fixed.frame, jnp.concatenate([points, intercept], 1))
-        numbers = select(
+        coefficients, value = select(
             status == Status.INVALID_INPUT, (jnp.nan, jnp.nan), (coefficients[:, None], value)
         )
-        fit = Fit(*numbers, status, state.steps)
+        fit = Fit(coefficients, value, status, state.steps)
         return unflatten_lanes(select(start.status == RUNNING, fit, start), batch)
 
     def _finish_exactly(self, batch: Batch, quadratic: _Quadratic, state: _State) -> _State:

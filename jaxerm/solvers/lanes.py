@@ -146,9 +146,11 @@ class Lanes:
             members, batch.lams.ravel(), results.coefficients
         )
         failed = (results.status == Status.INVALID_INPUT) | (results.status == Status.DIVERGED)
-        numbers = select(failed, (jnp.nan, jnp.nan), (coefficients, results.objective))
+        coefficients, value = select(failed, (jnp.nan, jnp.nan), (coefficients, results.objective))
         # The first evaluation only looks at the start, so it is not a step.
-        fit = Fit(*numbers, results.status, start.steps + jnp.maximum(results.steps - 1, 0))
+        fit = Fit(
+            coefficients, value, results.status, start.steps + jnp.maximum(results.steps - 1, 0)
+        )
         return unflatten_lanes(select(fixed.wanted, fit, start), batch)
 
     def _try_steps(self, setting: Setting, lanes: Lane) -> Lane:
@@ -256,7 +258,7 @@ class Lanes:
                 ),
                 *(group, old, work(*old)),
             )
-            return then(*group, slot) if then else group, done + 1
+            return then(group[0], group[1], slot) if then else group, done + 1
 
         return lax.while_loop(
             lambda carry: chosen(carry[0][0]).any() & (carry[1] < most), one, (group, jnp.int32(0))

@@ -127,13 +127,13 @@ class LBFGS:
             head = jnp.where(jnp.isfinite(head).all(), head, plain)
         # Early pairs describe curvature that has since changed.
         early = lane.notes.age < _SETTLED_AGE
-        history = select(early, (0, 0), (memory.steps, memory.changes))
+        steps, changes = select(early, (0, 0), (memory.steps, memory.changes))
         lane = lane._replace(
             notes=lane.notes._replace(lifetime=2 * lane.notes.age + 1),
             moved=jnp.where(early, 0, lane.moved),
             needs_curvature=jnp.bool_(False),
         )
-        return lane, Memory(*history, curvature, diagonal, head)
+        return lane, Memory(steps, changes, curvature, diagonal, head)
 
     def lend(self, setting: Setting, lanes: Lane, memories: Any, lender: Array) -> tuple[Lane, Any]:
         return lanes, memories

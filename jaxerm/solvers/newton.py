@@ -53,6 +53,7 @@ class Newton:
             decrement=zero + jnp.inf,
             reach=zero + jnp.inf,
             runaway_steps=jnp.int32(0),
+            blind_steps=jnp.int32(0),
         )
         return notes, jnp.zeros((size, size), dtype)
 
@@ -185,7 +186,8 @@ class Newton:
                 damping=jnp.where(overdamped, 0, notes.damping),
             ),
         )
-        status = jnp.where(singular & (notes.jitter > 1e3), Status.STALLED, RUNNING)
+        hopeless = singular & (notes.jitter > 1e3) | (notes.blind_steps > self.max_idle_steps)
+        status = jnp.where(hopeless, Status.STALLED, RUNNING)
         status = jnp.where(verdict.converged, Status.CONVERGED, status)
         status = jnp.where(verdict.unbounded, Status.UNBOUNDED, status)
         lane = select(verdict.outdated | singular | overdamped, retry, onward)

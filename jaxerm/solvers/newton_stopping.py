@@ -36,6 +36,8 @@ class Notes(NamedTuple):
     decrement: Array
     reach: Array
     runaway_steps: Array
+    blind_steps: Array
+    """Steps in a row along directions whose curvature is lost in rounding."""
 
 
 class Step(NamedTuple):
@@ -100,6 +102,7 @@ def assess(batch: Batch, lane: Lane, step: Step, patience: int) -> Verdict:
         decrement=jnp.where(evaluated, decrement, jnp.inf),
         reach=step.reach,
         runaway_steps=runaway_steps,
+        blind_steps=jnp.where(step.jitter_energy > 1.8 * decrement, notes.blind_steps + 1, 0),
     )
     outdated &= ~converged & ~unbounded
     return Verdict(small, certified, converged, unbounded, outdated, sample_failed, notes)

@@ -87,13 +87,13 @@ def prepare(batch: Batch) -> Objective:
         at_zero = total_loss(batch, loss, zeros, weights, y, offset)
         return strengths, floor, start.ravel(), at_zero, valid
 
-    *described, valid = per_member(
+    strengths, floor, start, at_zero, valid = per_member(
         describe,
         *(members.y, members.offset, members.loss, weights, moments),
         *(members.l1_ratio, members.factors),
     )
     extent = (pooled.extent + abs(pooled.mean - frame.centre)) / frame.scale
-    terms = Terms(weights, *described, valid & weights_valid)
+    terms = Terms(weights, strengths, floor, start, at_zero, valid & weights_valid)
     return Objective(frame, jnp.tile(jnp.append(extent, 1), batch.shape[0]), terms)
 
 
