@@ -2,6 +2,7 @@
 
 from jaxerm import losses, metrics, models, penalties, plot
 from jaxerm.fitting.evaluate import duality_gap, risk
+from jaxerm.fitting.margin import MaxMargin, max_margin
 from jaxerm.fitting.solve import solve, sweep
 from jaxerm.metrics import Metric
 from jaxerm.problem import Problem
@@ -14,6 +15,7 @@ __all__ = [
     "ConvergenceWarning",
     "CrossValidation",
     "CrossValidationWarning",
+    "MaxMargin",
     "Metric",
     "Problem",
     "Solution",
@@ -21,6 +23,7 @@ __all__ = [
     "cross_validate",
     "duality_gap",
     "losses",
+    "max_margin",
     "metrics",
     "models",
     "penalties",

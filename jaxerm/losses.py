@@ -23,6 +23,8 @@ class Loss:
     """Convex in the score and never negative, which is what a duality gap needs."""
     quadratic: ClassVar[bool] = False
     """Exactly ½(score − target)², so that one Gram matrix summarises the data."""
+    analytic: ClassVar[bool] = False
+    """Whether its curvature changes smoothly and is never zero."""
     kinked: ClassVar[bool] = False
     """Whether its slope jumps, so that `jax.grad` gives only a subgradient."""
     start_is_best: ClassVar[bool] = False
@@ -44,7 +46,7 @@ class Loss:
 class Squared(Loss):
     """½(z − y)²."""
 
-    convex = start_is_best = True
+    convex = analytic = start_is_best = True
     quadratic = True
 
     def __call__(self, score: Array, target: Array) -> Array:
@@ -59,7 +61,7 @@ class Logistic(Loss):
     """log(1 + exp(−z)) for a positive label, log(1 + exp(z)) for a label of 0, −1 or False."""
 
     targets = "two classes"
-    convex = start_is_best = True
+    convex = analytic = start_is_best = True
 
     def __call__(self, score: Array, target: Array) -> Array:
         error = jnp.where(target > 0, -score, score)
@@ -106,7 +108,7 @@ class Softmax(Loss):
     """log Σₖ exp(zₖ) − z_y, for a class number y or a one-hot row."""
 
     targets = "classes"
-    convex = start_is_best = True
+    convex = analytic = start_is_best = True
 
     def __call__(self, score: Array, target: Array) -> Array:
         score = jnp.asarray(score)

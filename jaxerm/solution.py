@@ -70,8 +70,11 @@ class Solution:
             as_numbers(X, "X"), column_names(X), self.columns, self.coef.shape[lanes]
         )
         xp = jnp if any(isinstance(array, jax.Array) for array in (rows, self.coef)) else np
-        table = xp.atleast_2d(rows)
-        scores = xp.tensordot(table, self.coef, (1, lanes)) + self.intercept
+        table, coef = (
+            rows.reshape(-1, rows.shape[-1]) if rows.ndim == 1 else rows,
+            xp.moveaxis(self.coef, lanes, 0),
+        )
+        scores = (table @ coef.reshape(len(coef), -1)).reshape(-1, *coef.shape[1:]) + self.intercept
         if xp is np and np.isnan(scores).any():
             require_finite(table, "X", self.columns)
         scores = xp.moveaxis(scores, 0, lanes)

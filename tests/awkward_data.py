@@ -37,7 +37,7 @@ def awkward(kind, loss, rows, columns, seed):
     if loss == "softmax":
         y = (z - [0, 0, 7 * (kind == "rare class")]).argmax(1)
         y[:3] = 0, 1, 2
-    elif loss == "logistic":
+    elif loss != "squared":
         y = 1 * (z[:, 0] > np.quantile(z[:, 0], 1 - 8 / rows if kind == "rare class" else 0.5))
     else:
         y = z[:, 0]

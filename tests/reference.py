@@ -10,6 +10,8 @@ from scipy.special import logsumexp
 def row_losses(loss, z, y):
     if loss == "squared":
         return 0.5 * (z - y) ** 2
+    if loss.endswith("hinge"):
+        return np.maximum(1 - np.where(y > 0, z, -z), 0) ** (1 if loss == "hinge" else 2)
     if loss == "logistic":
         return np.logaddexp(0, np.where(y > 0, -z, z))
     return logsumexp(z - z[np.arange(len(y)), y.astype(int)][:, None], axis=1)
@@ -55,6 +57,9 @@ def conic_solution(problem, lam):
         z = z + problem.offset.reshape(len(X), -1)[live]
     if loss == "squared":
         losses = 0.5 * cp.square(z[:, 0] - y)
+    elif loss.endswith("hinge"):
+        losses = cp.pos(1 - cp.multiply(np.where(y > 0, 1, -1), z[:, 0]))
+        losses = losses if loss == "hinge" else cp.square(losses)
     elif loss == "logistic":
         losses = cp.logistic(cp.multiply(np.where(y > 0, -1, 1), z[:, 0]))
     else:

@@ -1,5 +1,6 @@
 """Turn what users hold (arrays, lists, frames, tensors) into numeric arrays."""
 
+import math
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jaxerm.pytree import Array, is_traced
 
 Names = tuple[str, ...] | None
 
+_SMALL_WHEN_DENSE = 5_000_000
 _ENCODE_COLUMN = "Encode it as numbers (for example with pandas.get_dummies), or drop it."
 _ENCODE_LABELS = (
     "Encode labels as 0 to K − 1, for example with numpy.unique(y, return_inverse=True)."
@@ -30,8 +32,12 @@ def as_numbers(values: Any, argument: str) -> Array:
     """A real-valued array, sharing memory with `values` where it can. Missing values become NaN."""
     if isinstance(values, list | tuple) and is_traced(values):
         return jnp.asarray(values)
-    if hasattr(values, "nnz") or hasattr(values, "nse"):
-        raise TypeError(f"{argument} is sparse, and only dense data is supported. Densify it.")
+    if is_sparse(values):
+        if argument != "X":
+            return as_numbers(values.toarray(), argument)
+        return _from_sparse(values)
+    if hasattr(values, "nse"):
+        raise TypeError(f"{argument} is a JAX sparse array. Pass a SciPy one, or a dense array.")
     if hasattr(values, "columns"):
         return _from_frame(values, argument)
     if hasattr(values, "detach"):
@@ -49,6 +55,23 @@ def as_numbers(values: Any, argument: str) -> Array:
         return _stack(list(array.T), argument, None)
     remedy = _ENCODE_LABELS if argument == "y" else "Pass real numbers."
     return _from_objects(array, argument, remedy)
+
+
+def is_sparse(values: Any) -> bool:
+    return hasattr(values, "tocsr")
+
+
+def _from_sparse(matrix: Any) -> Any:
+    """Dense while that is small, and so faster; otherwise canonical CSR."""
+    import scipy.sparse
+
+    if matrix.dtype.kind == "c" or math.prod(matrix.shape) <= _SMALL_WHEN_DENSE:
+        return as_numbers(matrix.toarray(), "X")
+    matrix = scipy.sparse.csr_array(matrix)
+    if not matrix.has_canonical_format:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    return matrix
 
 
 def _is_real(dtype: Any) -> bool:
@@ -110,13 +133,17 @@ def match_columns(X: Array, names: Names, fitted_names: Names, fitted_count: int
 
 def require_finite(values: Array, argument: str, names: Names = None) -> None:
     """Raise an error that locates the first NaN or infinity."""
-    values = np.asarray(values)
-    if values.dtype.kind in "biu" or (finite := np.isfinite(values)).all():
+    stored = values.data if is_sparse(values) else np.asarray(values)
+    if stored.dtype.kind in "biu" or (finite := np.isfinite(stored)).all():
         return
-    place = np.unravel_index(finite.argmin(), values.shape)
-    column = f", {describe_column(int(place[1]), names)}" if values.ndim == 2 else ""
+    first = finite.argmin()
+    if is_sparse(values):
+        place: tuple = tuple(axis[first] for axis in values.tocoo().coords)
+    else:
+        place = np.unravel_index(first, stored.shape)
+    column = f", {describe_column(int(place[1]), names)}" if len(place) == 2 else ""
     where = f" at row {place[0]}{column}" if place else ""
-    kind = "NaN (a missing value)" if np.isnan(values[place]) else "infinity"
+    kind = "NaN (a missing value)" if np.isnan(stored.flat[first]) else "infinity"
     raise ValueError(
         f"{argument} has {kind}{where}; {finite.size - finite.sum()} of its values are not "
         "finite. Drop those rows, or replace the values."

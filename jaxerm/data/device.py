@@ -9,6 +9,9 @@ import numpy as np
 
 from jaxerm.pytree import Array
 
+LARGEST_MATRIX = 4000
+"""The longest side of any square matrix that is formed."""
+
 
 class Sizes(NamedTuple):
     block_values: int

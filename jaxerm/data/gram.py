@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxerm.data.dense import Block, Dense, Subset
+from jaxerm.data.block import Block
 from jaxerm.data.moments import pilot_frame, spread_limits
+from jaxerm.data.rows import Rows, Subset
 from jaxerm.pytree import Array
 
 
@@ -24,7 +25,7 @@ class Summary(NamedTuple):
     y_squares: Array
 
 
-def summarise_rows(data: Dense, y: Array, weights: Array, subset: Subset | None = None) -> Summary:
+def summarise_rows(data: Rows, y: Array, weights: Array, subset: Subset | None = None) -> Summary:
     """One pass over the rows, for targets `y` of shape (rows, targets)."""
     if subset is None:
         pilot = jnp.argmax(weights)

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxerm.data.dense import Dense, Frame
+from jaxerm.data.block import Frame
+from jaxerm.data.rows import Rows
 from jaxerm.pytree import Array
 
 
@@ -21,13 +22,13 @@ def spread_limits(dtype: jnp.dtype) -> tuple[float, float]:
     return (1e-140, 1e140) if dtype == jnp.float64 else (1e-15, 1e18)
 
 
-def pilot_frame(data: Dense, row: Array, dtype: jnp.dtype) -> Frame:
+def pilot_frame(data: Rows, row: Array, dtype: jnp.dtype) -> Frame:
     """Measuring from a real row makes constant columns exactly 0, and distant ones small."""
     pilot = data.row(row).astype(dtype)
     return Frame(pilot, jnp.ones_like(pilot))
 
 
-def column_moments(data: Dense, weights: Array) -> Moments:
+def column_moments(data: Rows, weights: Array) -> Moments:
     """Moments under `weights`, which sum to 1."""
     frame = pilot_frame(data, jnp.argmax(weights), weights.dtype)
     shift, squares, extent = data.sum_blocks(
@@ -43,7 +44,7 @@ def column_moments(data: Dense, weights: Array) -> Moments:
     return Moments(frame.centre + shift, spread, extent + abs(shift))
 
 
-def robust_centre(data: Dense, moments: Moments) -> Array:
+def robust_centre(data: Rows, moments: Moments) -> Array:
     """The mean; or a typical value, where a few rows make up most of a column's spread.
 
     Once those rows are fitted they carry no curvature, and a column centred on its mean would

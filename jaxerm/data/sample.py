@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jaxerm.data.dense import Dense, Frame, Subset
+from jaxerm.data.block import Frame
+from jaxerm.data.rows import Rows, Subset, list_where
 from jaxerm.pytree import Array
 
 _GOLDEN_FRACTION = 0x9E3779B9
@@ -27,7 +28,7 @@ class Sample(NamedTuple):
         return jnp.where(everything, weights, weights * self.multipliers), subset
 
 
-def draw_sample(data: Dense, frame: Frame, extent: Array, stride: int) -> Sample:
+def draw_sample(data: Rows, frame: Frame, extent: Array, stride: int) -> Sample:
     """At least one row in `stride`, and more of the long rows, which hold the rare columns.
 
     `extent` is the largest standardised value in X. While it is modest, no column is rare, and
@@ -35,13 +36,11 @@ def draw_sample(data: Dense, frame: Frame, extent: Array, stride: int) -> Sample
     """
     rows = data.shape[0]
     lengths = lax.cond(
-        extent > 12, lambda: data.mean_squares(frame), lambda: jnp.ones(rows, frame.scale.dtype)
+        extent > 12,
+        lambda: data.map_blocks(lambda block: jnp.square(block.values).mean(1), frame),
+        lambda: jnp.ones(rows, frame.scale.dtype),
     )
     multipliers = stride / jnp.clip(lengths, 1, stride)
     draws = jnp.arange(rows, dtype=jnp.uint32) * jnp.uint32(_GOLDEN_FRACTION)
-    drawn = draws * multipliers <= 2.0**32
-    slots = jnp.where(drawn, jnp.cumsum(drawn, dtype=jnp.int32) - 1, rows)
-    indices = (
-        jnp.zeros(rows, jnp.int32).at[slots].set(jnp.arange(rows, dtype=jnp.int32), mode="drop")
-    )
-    return Sample(indices, drawn.sum(dtype=jnp.int32), multipliers)
+    indices, count = list_where(draws * multipliers <= 2.0**32)
+    return Sample(indices, count, multipliers)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxerm.data.convert import describe_column, require_finite
+from jaxerm.data.convert import as_numbers, describe_column, is_sparse, require_finite
 from jaxerm.data.moments import spread_limits
 from jaxerm.losses import zero_one
 from jaxerm.models import Linear
@@ -115,11 +115,12 @@ def check_size(lanes: int, size: int) -> None:
 
 def explain_columns(problem: Problem) -> None:
     """Raise the reason why a pass over X found it unusable."""
-    X = np.asarray(problem.X)
+    X = problem.X if is_sparse(problem.X) else np.asarray(problem.X)
     require_finite(X, "X", problem.columns)
     live = slice(None) if problem.weights is None else np.ravel(problem.weights) > 0
     with np.errstate(over="ignore"):
-        ranges = np.ptp(X[live].astype(float), axis=0)
+        counted = X[live].astype(float)
+        ranges = as_numbers(counted.max(0) - counted.min(0), "ranges").ravel()
     narrowest, widest = spread_limits(np.dtype(float))
     for column in np.flatnonzero((ranges > 0) & ((ranges < 1e6 * narrowest) | (ranges > widest))):
         raise ValueError(

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxerm.data.block import Block
 from jaxerm.data.convert import match_columns, require_finite
-from jaxerm.data.dense import Block, listed_rows
+from jaxerm.data.rows import listed_rows
 from jaxerm.fitting import checks
 from jaxerm.fitting.job import Job, open_job
 from jaxerm.fitting.layout import namespace
@@ -54,6 +55,11 @@ def duality_gap(problem: Problem, solution: Solution) -> Array:
     """
     problem, path = _align(problem, solution)
     with open_job(problem, tol=1e-12, fitted=path) as job:
+        if problem.loss.kinked:
+            tol = np.asarray(
+                1e-9 if job.batch.lams.dtype == np.float64 else 1e-4, job.batch.lams.dtype
+            )
+            job = dataclasses.replace(job, batch=dataclasses.replace(job.batch, tol=tol))
         xp, shape = np if job.plain else jnp, np.shape(solution.objective)
         if not problem.loss.convex:
             return on_callers_side(job, xp.full(shape, np.inf)[()])
@@ -69,14 +75,14 @@ def mean_losses(job: Job, coefficients: Array, rows: np.ndarray | None = None) -
     """For each λ, the mean loss over all rows or only `rows`, summed over the targets."""
     listed = None
     if rows is not None:
-        listed = np.resize(rows, max(len(job.problem.X), len(rows))).astype(np.int32), len(rows)
+        listed = np.resize(rows, max(len(job.problem.y), len(rows))).astype(np.int32), len(rows)
     batch = dataclasses.replace(job.batch, summary=None)
     losses = _mean_losses(batch, coefficients.astype(batch.lams.dtype), listed)
     return (np.asarray(losses.block_until_ready()) if job.plain else losses).sum(0)
 
 
 def metric_scores(problem: Problem, path: Solution, metric: Metric) -> Array:
-    at_once = max(_SCORES_AT_ONCE // (len(problem.X) * path.intercept[0].size), 1)
+    at_once = max(_SCORES_AT_ONCE // (len(problem.y) * path.intercept[0].size), 1)
     weights = None if problem.weights is None else problem.weights.ravel()
     values = []
     for first in range(0, len(path), at_once):
@@ -164,6 +170,9 @@ def _gaps(batch: Batch, coefficients: Array, finished: Fit) -> Array:
         losses, gradients = jax.vmap(loss.value_and_gradient)(points)
         values = losses + strengths.value(points)
         remaining = gap_at_minimum(strengths, points[1], losses[1], gradients[1])
+        if batch.members.loss.kinked:
+            # Its solver converges only on a duality gap, whose dual point no gradient shows.
+            remaining = batch.tol * jnp.maximum(values[1], eps)
         bound = jnp.maximum(values[0] - values[1] + remaining, 0) + 16 * eps * values[0]
         feasible = ~(strengths.pinned & (points[0] != 0)).any()
         bound = jnp.where((status == Status.CONVERGED) & feasible, bound, jnp.inf)

@@ -1,11 +1,14 @@
 """The default λ grid: from where the model is empty to where the penalty no longer matters."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxerm.fitting.job import Job
 from jaxerm.fitting.layout import namespace
+from jaxerm.losses import logistic
 from jaxerm.pytree import Array
 from jaxerm.solvers.batch import Batch, pick
 from jaxerm.solvers.objective import MemberLoss, prepare, to_point
@@ -14,6 +17,11 @@ from jaxerm.solvers.spectrum import geometric_mean
 
 def default_grid(job: Job, count: int) -> tuple[Array, Array]:
     """`count` falling values of λ, and the coefficients at the top (NaN if they are obvious)."""
+    automatic = dataclasses.replace(job, batch=dataclasses.replace(job.batch, solver=None))
+    if job.problem.loss.kinked:
+        # The empty model's hinge gradient is not unique, but is at most twice the logistic one.
+        smooth = automatic.with_problem(job.problem.replace(loss=logistic))
+        return 2.02 * default_grid(smooth, count)[0], np.nan
     problem, infinite = job.problem, np.full(count, np.inf)
     null = np.full((job.layout.targets or 1, 1, *job.batch.shape), np.nan, job.batch.lams.dtype)
     if (
@@ -22,7 +30,7 @@ def default_grid(job: Job, count: int) -> tuple[Array, Array]:
         or problem.penalty.factors is not None
     ):
         # With the shape of the sweep to come, this fit needs no program of its own.
-        null = job.fit(infinite, only_first=True)[0].coefficients[:, :1]
+        null = automatic.fit(infinite, only_first=True)[0].coefficients[:, :1]
     top, bottom = _ends(job.with_lams(infinite[:1]), null[:, 0])
     return geometric_grid(top, bottom, count), null
 

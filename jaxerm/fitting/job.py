@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator
 from functools import reduce
 from typing import Any
@@ -11,8 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxerm.data import device
-from jaxerm.data.dense import Dense, listed_rows
+from jaxerm.data.convert import is_sparse
+from jaxerm.data.dense import Dense
 from jaxerm.data.gram import Summary, merge
+from jaxerm.data.rows import Rows, listed_rows
+from jaxerm.data.sparse import Sparse
 from jaxerm.fitting import checks, layout
 from jaxerm.fitting.feedback import Progress, warn_unconverged
 from jaxerm.fitting.transforms import fit_traced, is_staging
@@ -51,7 +55,7 @@ class Job:
         table = xp.asarray(lams, batch.lams.dtype).reshape(len(lams), -1).T
         table = xp.broadcast_to(table, (self.layout.targets or 1, len(lams)))
         checks.check_size(table.size, batch.size)
-        values = self.problem.X.size
+        values = math.prod(batch.data.shape)
         cheap = values <= SMALL_PROBLEM if len(lams) == 1 else values * table.size <= _SMALL_SWEEP
         goal = batch.tol * (batch.tol > _ROUNDING_TOL) * (not cheap)
         return dataclasses.replace(batch, lams=table, goal=goal.astype(table.dtype))
@@ -68,7 +72,7 @@ class Job:
     def summarised(self, lams: Array) -> "Job":
         """This job, holding its Gram matrix if a plain call is going to need it."""
         if self.plain and self.batch.summary is None and uses_gram(self.with_lams(lams)):
-            return self.with_summary(self.summarise(np.arange(len(self.problem.X))))
+            return self.with_summary(self.summarise(np.arange(len(self.problem.y))))
         return self
 
     def summarise(self, rows: np.ndarray) -> Summary:
@@ -110,7 +114,7 @@ class Job:
         return fit, method
 
     def _run_plainly(self, batch: Batch, fit: Fit) -> tuple[Fit, str]:
-        rows, lanes, size = len(self.problem.X), batch.lams.size, batch.size
+        rows, lanes, size = len(self.problem.y), batch.lams.size, batch.size
         # Each lane takes at most a few dozen Hessians and factorisations.
         flops = 30 * lanes * size**2 * (rows + size)
         is_brief = batch.solver is None and flops < device.sizes().flops_per_second / 2
@@ -183,7 +187,7 @@ def open_job(
     narrow = X.dtype.itemsize < 8 and X.dtype.kind not in "biu"
     result_dtype = _SINGLE if narrow or not (plain or jax.enable_x64.value) else _DOUBLE
     # float32 pays only on large problems, and a Gram matrix needs the digits of float64.
-    is_cheap = X.size <= SMALL_PROBLEM or problem.loss.quadratic or fitted is not None
+    is_cheap = math.prod(X.shape) <= SMALL_PROBLEM or problem.loss.quadratic or fitted is not None
     tol = _setting(tol, "tol", 1e-4 if result_dtype == _SINGLE else 1e-6)
     as_written = solver is not None and solver.runs_as_written
     dtype = _DOUBLE if plain and not as_written and (is_cheap or tol < 1e-5) else result_dtype
@@ -237,13 +241,15 @@ def _step_budget(max_steps: Any) -> Array:
 
 def _place(
     problem: Problem, dtype: np.dtype, may_shift: bool, to_iterate: bool
-) -> tuple[Dense, np.ndarray | None]:
+) -> tuple[Rows, np.ndarray | None]:
     """X for the device, and the origin that was subtracted from its rows, if any.
 
     The one copy that a NumPy array needs is the place to shift it: before any rounding to
     float32, and to spare an iterative solver from shifting it on every pass.
     """
     X, weights = problem.X, problem.weights
+    if is_sparse(X):
+        return Sparse.from_csr(X), None
     if isinstance(X, jax.Array):
         return Dense(X), None
     stored = X.dtype.newbyteorder("=") if X.dtype.itemsize < dtype.itemsize else dtype

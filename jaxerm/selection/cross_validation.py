@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxerm.data.gram import Summary, merge
@@ -222,7 +223,7 @@ def _try_grid(
 def _take_rows(problem: Problem, rows: np.ndarray) -> Problem:
     fields = {name: getattr(problem, name) for name in ("X", "y", "weights", "offset")}
     return problem.replace(
-        **{name: np.asarray(values)[rows] for name, values in fields.items() if np.ndim(values)}
+        **{name: jax.device_get(values)[rows] for name, values in fields.items() if np.ndim(values)}
     )
 
 

@@ -13,7 +13,7 @@ _MOST_INDICES = 1_000_000_000
 
 
 def make_folds(problem: Problem, folds: Any, groups: Any, seed: int) -> list[Fold]:
-    rows = len(problem.X)
+    rows = len(problem.y)
     codes = None if groups is None else _group_codes(groups, rows)
     if isinstance(folds, numbers.Integral):
         fold_of = _deal(problem, int(folds), codes, np.random.default_rng(seed))
@@ -68,7 +68,7 @@ def _deal(
     scikit-learn's splitters do not do here: they ignore weights, refuse small classes, and take
     longer than the fits when there are many groups.
     """
-    rows = len(problem.X)
+    rows = len(problem.y)
     live = np.ones(rows, bool) if problem.weights is None else np.ravel(problem.weights) > 0
     available = live.sum() if groups is None else len(np.unique(groups[live]))
     if not 2 <= count <= available:

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxerm.data.dense import Dense
 from jaxerm.data.gram import Summary
+from jaxerm.data.rows import Rows
 from jaxerm.losses import Loss
 from jaxerm.pytree import Array, is_traced, pytree, static
 
@@ -34,7 +34,7 @@ class Members(NamedTuple):
 
 @pytree
 class Batch:
-    data: Dense
+    data: Rows
     members: Members
     lams: Array
     """Shape (members, λ), in the dtype that the solvers work in."""
@@ -63,6 +63,12 @@ class Batch:
     @property
     def size(self) -> int:
         return self.shape[0] * self.shape[1]
+
+    @property
+    def least_squares_targets(self) -> Array:
+        """(members, rows): what X has to fit, once the offset is taken away."""
+        y, offset = self.members.y, self.members.offset
+        return y if offset is None else y - offset[..., 0]
 
 
 class Fit(NamedTuple):

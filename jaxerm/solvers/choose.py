@@ -5,49 +5,99 @@ from typing import Any
 
 import jax
 
-from jaxerm.data.device import sizes
+from jaxerm.data.device import LARGEST_MATRIX, sizes
 from jaxerm.pytree import full_precision
 from jaxerm.solvers.batch import RUNNING, Batch, Fit
 from jaxerm.solvers.gram import Gram
+from jaxerm.solvers.hinge import Hinge
 from jaxerm.solvers.lanes import Lanes
 from jaxerm.solvers.lbfgs import LBFGS
 from jaxerm.solvers.loop import Solver, run
 from jaxerm.solvers.newton import Newton
 from jaxerm.solvers.newton_stopping import LARGEST_STRIDE
+from jaxerm.solvers.refinement import Refinement
+from jaxerm.solvers.svd import SVD
 from jaxerm.status import Status
 
 SMALL_PROBLEM = 1_200_000
 """Up to this many values in X, a single fit is cheap enough to finish to rounding."""
-LARGEST_MATRIX = 4000
-"""The most coefficients for which a square matrix is ever formed."""
+_LARGEST_FACTORISED = 100_000_000
+"""The most values in an X that is factorised whole."""
 
 
 def choose(batch: Batch) -> tuple[Solver, ...]:
     if batch.solver is not None:
         return batch.solver.stages(batch)
-    (rows, columns), size = batch.data.shape, batch.size
-    if size > LARGEST_MATRIX:
-        return (_lbfgs(batch, max_steps=20_000),)
-    if uses_gram(batch):
-        return _gram(batch), _newton(batch)
-    is_wide = columns > rows
-    if size > (400 if batch.smooth or is_wide else 1500):
-        return _lbfgs(batch, max_steps=5000 if is_wide else max(size // 10, 100)), _newton(batch)
-    return (_newton(batch),)
+    if batch.members.loss.kinked:
+        return (interior_point(batch),)
+    if is_least_squares(batch):
+        return _least_squares(batch)
+    return _descent(batch)
 
 
 def uses_gram(batch: Batch) -> bool:
-    members, (rows, columns) = batch.members, batch.data.shape
+    return isinstance(choose(batch)[0], Gram)
+
+
+def is_least_squares(batch: Batch) -> bool:
+    """Whether the loss is squared and the members differ only in their targets."""
+    members = batch.members
     shared = all(len(leaf) == 1 for leaf in (members.weights, members.l1_ratio, members.factors))
-    to_rounding = batch.lams.size == 1 and rows * columns <= SMALL_PROBLEM
-    affordable = columns < LARGEST_MATRIX and columns <= max(2 * rows, 400)
-    return (
-        batch.solver is None
-        and members.loss.quadratic
-        and shared
-        and affordable
-        and not to_rounding
-    )
+    return members.loss.quadratic and shared
+
+
+def can_factorise_whole(batch: Batch) -> bool:
+    rows, columns = batch.data.shape
+    return min(rows, columns) < LARGEST_MATRIX and rows * columns <= _LARGEST_FACTORISED
+
+
+def _least_squares(batch: Batch) -> tuple[Solver, ...]:
+    """Cheapest first. Each hands on the lanes for which it is not precise enough."""
+    (rows, columns), (targets, count) = batch.data.shape, batch.lams.shape
+    is_narrow = _is_narrow(batch)
+    to_rounding = count == 1 and targets <= 16 and rows * columns <= SMALL_PROBLEM
+    if not batch.smooth:
+        if not is_narrow or (to_rounding and targets == 1):
+            return _descent(batch)
+        return gram(batch), newton(batch)
+    others = least_squares_fallbacks(batch)
+    has_many_targets = targets > max(columns, 16)
+    if (columns >= max(rows, 100) or has_many_targets) and can_factorise_whole(batch):
+        return SVD(), *others
+    return (gram(batch), *others) if is_narrow and not to_rounding else others
+
+
+def least_squares_fallbacks(batch: Batch) -> tuple[Solver, ...]:
+    if _is_narrow(batch):
+        return Refinement(orthogonal=False), Refinement(orthogonal=True)
+    return _descent(batch)
+
+
+def _is_narrow(batch: Batch) -> bool:
+    rows, columns = batch.data.shape
+    return columns < LARGEST_MATRIX and columns <= max(2 * rows, 400)
+
+
+def _descent(batch: Batch) -> tuple[Solver, ...]:
+    (rows, columns), size = batch.data.shape, batch.size
+    if size > LARGEST_MATRIX:
+        return (lbfgs(batch),)
+    is_wide = columns > rows
+    if size > (400 if batch.smooth or is_wide else 1500):
+        return lbfgs(batch, max_steps=5000 if is_wide else max(size // 10, 100)), newton(batch)
+    return (newton(batch),)
+
+
+def interior_point(batch: Batch) -> Hinge:
+    (rows, columns), count = batch.data.shape, batch.lams.shape[1]
+    if not (columns < min(rows + 1, LARGEST_MATRIX) or can_factorise_whole(batch)):
+        raise ValueError(
+            f"The hinge loss needs a matrix as long as the shorter side of X, and {rows:,} × "
+            f"{columns:,} is too large for that. Use the squared_hinge loss, or "
+            "solver=GradientDescent()."
+        )
+    smallest = max(rows // 16, 20 * columns, 2000)
+    return Hinge(tuple(size for size in (smallest, 3 * smallest) if count > 1 and 2 * size < rows))
 
 
 def reopen(batch: Batch, fit: Fit) -> Fit:
@@ -73,7 +123,7 @@ def run_chosen(batch: Batch, start: Fit) -> Fit:
     return fit
 
 
-def _gram(batch: Batch) -> Gram:
+def gram(batch: Batch) -> Gram:
     columns = batch.data.shape[1]
     together = sizes().batches_algebra or columns <= 48
     width = min(batch.lams.size, 128, max(sizes().state_values // (4 * columns**2), 1))
@@ -98,7 +148,7 @@ def _grouping(batch: Batch, values_per_lane: int) -> dict[str, Any]:
     return {"widths": (*sorted(narrower), widths[-1]), "anchors": anchors}
 
 
-def _newton(batch: Batch) -> Lanes:
+def newton(batch: Batch) -> Lanes:
     (rows, columns), size, outputs = batch.data.shape, batch.size, batch.shape[0]
     grouping = _grouping(batch, 3 * size**2)
     width = grouping["anchors"] or grouping["widths"][-1]
@@ -118,11 +168,11 @@ def _newton(batch: Batch) -> Lanes:
     )
 
 
-def _lbfgs(batch: Batch, max_steps: int) -> Lanes:
+def lbfgs(batch: Batch, max_steps: int = 20_000) -> Lanes:
     (rows, columns), outputs = batch.data.shape, batch.shape[0]
     spectral = batch.smooth and columns < min(rows, LARGEST_MATRIX)
     leading = min(400 // outputs, 64, columns) if spectral and outputs <= 32 else 0
-    stride = min(max(rows // max(6 * columns, 4000), 1), LARGEST_STRIDE)
+    stride = min(max(rows // max(6 * columns, 4000), 1), LARGEST_STRIDE) if spectral else 1
     grouping = _grouping(batch, 30 * batch.size + (outputs * (leading + 1)) ** 2 * bool(leading))
     return Lanes(
         LBFGS(stride, spectral, leading),

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxerm.data.dense import Frame, Subset
+from jaxerm.data.block import Frame
 from jaxerm.data.gram import Summary, summarise_rows
+from jaxerm.data.rows import Subset
 from jaxerm.penalties import soft_threshold
 from jaxerm.pytree import Array
 from jaxerm.solvers import active_set, scaling
@@ -28,10 +29,10 @@ _STEPS_BETWEEN_CHECKS = 20
 
 
 def summarise(batch: Batch, subset: Subset | None = None) -> Summary:
-    members = batch.members
-    targets = members.y if members.offset is None else members.y - members.offset[..., 0]
-    weights = members.weights[0]
-    return summarise_rows(batch.data, targets.T, weights / weights.max(), subset)
+    weights = batch.members.weights[0]
+    return summarise_rows(
+        batch.data, batch.least_squares_targets.T, weights / weights.max(), subset
+    )
 
 
 class _Quadratic(NamedTuple):

@@ -117,6 +117,10 @@ class LBFGS:
         if self.spectral:
             gram = jnp.maximum(spectrum.curvature, 1e3 * jnp.finfo(ridge.dtype).eps)
             ridge = ridge @ jnp.square(spectrum.basis)
+        elif batch.smooth:
+            # In the ridge's own metric, steps stay in the row space, and so at the least norm.
+            unit = pick(setting.objective.terms.strengths.l2, lane.member)[: len(ridge)]
+            gram = jnp.where(unit > 0, unit / geometric_mean(unit, unit > 0), 1)
         diagonal = curvature[:, None] * jnp.append(gram, 1) + jnp.append(ridge, 0)
         if self.leading:
             lead = slice(-self.leading, None)
@@ -170,10 +174,9 @@ class LBFGS:
         reached = (batch.goal > 0) & (error <= batch.goal * lane.magnitude)
         converged = certified & (reached | (decrement <= (300 * eps) ** 2 * lane.magnitude))
         separated = has_free_columns & (lane.value <= 1e-9 * lane.loss_at_zero)
+        has_no_zero = batch.members.loss.analytic and not batch.members.loss.quadratic
         status = jnp.where(converged, Status.CONVERGED, RUNNING)
-        status = jnp.where(
-            separated & (batch.members.loss.targets != "any"), Status.UNBOUNDED, status
-        )
+        status = jnp.where(separated & has_no_zero, Status.UNBOUNDED, status)
 
         improving = decrement < 0.5 * notes.lowest_decrement
         lowest = jnp.where(improving, decrement, notes.lowest_decrement)

@@ -75,9 +75,16 @@ def assess(batch: Batch, lane: Lane, step: Step, patience: int) -> Verdict:
     # A small decrement proves nothing while the step is long: the curvature can change along it
     # (an outlying row, separated classes), or the jitter may be all that limits it.
     steady = lane.is_short(step.reach, step.score_curvature)
-    small = evaluated & (MARGIN * decrement <= jnp.maximum(batch.tol, eps) * magnitude)
+    # Rows about to lose their curvature can hide progress, by the ratio of objective to loss.
+    loss = abs(lane.value - lane.strengths.value(lane.point))
+    margin = MARGIN * (
+        1
+        if batch.members.loss.analytic
+        else jnp.clip(jnp.nan_to_num(lane.strengths.value(lane.point) / loss), 1, 1 / eps)
+    )
+    small = evaluated & (margin * decrement <= jnp.maximum(batch.tol, eps) * magnitude)
     certified = small & steady & trusted & step.exact
-    reached = MARGIN * decrement <= jnp.maximum(batch.goal, (300 * eps) ** 2) * abs(lane.value)
+    reached = margin * decrement <= jnp.maximum(batch.goal, (300 * eps) ** 2) * abs(lane.value)
     at_rounding = slow & (fresh & ~notes.sampled | (decrement <= eps * magnitude))
     converged = certified & (reached | at_rounding)
 

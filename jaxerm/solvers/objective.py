@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxerm.data.dense import Block, Frame, Subset
+from jaxerm.data.block import Block, Frame
 from jaxerm.data.moments import Moments, column_moments, robust_centre
+from jaxerm.data.rows import Subset
 from jaxerm.losses import Loss
 from jaxerm.pytree import Array
 from jaxerm.solvers import scaling
@@ -21,7 +22,7 @@ from jaxerm.solvers.scaling import Strengths
 ABSENT = -1e30
 """The score of a class that has no weight. It gives probability 0, and unlike −∞, no NaN."""
 
-Rows = tuple[Array, Subset | None]
+Weighted = tuple[Array, Subset | None]
 """Weights, and the rows to sum them over."""
 
 
@@ -48,7 +49,7 @@ class Objective(NamedTuple):
 def prepare(batch: Batch) -> Objective:
     """Measure the columns, check the values, and express every member in one frame."""
     members = batch.members
-    weights, weights_valid = per_member(_normalise, members.weights)
+    weights, weights_valid = per_member(scaling.normalise_weights, members.weights)
     pooled = column_moments(
         batch.data, (weights * weights_valid[:, None]).sum(0) / weights_valid.sum()
     )
@@ -95,12 +96,6 @@ def prepare(batch: Batch) -> Objective:
     extent = (pooled.extent + abs(pooled.mean - frame.centre)) / frame.scale
     terms = Terms(weights, strengths, floor, start, at_zero, valid & weights_valid)
     return Objective(frame, jnp.tile(jnp.append(extent, 1), batch.shape[0]), terms)
-
-
-def _normalise(weights: Array) -> tuple[Array, Array]:
-    valid = scaling.weights_are_valid(weights)
-    weights = jnp.where(valid, weights / weights.max(), 1)
-    return weights / weights.sum(), valid
 
 
 def targets_are_valid(loss: Loss, y: Array, outputs: int) -> Array:
@@ -179,7 +174,7 @@ class MemberLoss:
         )
         return value, pull_back(gradient)[0]
 
-    def hessian(self, point: Array, rows: Rows, basis: Array | None = None) -> Array:
+    def hessian(self, point: Array, rows: Weighted, basis: Array | None = None) -> Array:
         """The Hessian summed over `rows`; with `basis`, for those combinations of columns."""
         outputs = self.batch.shape[0]
         width = self.batch.shape[1] if basis is None else basis.shape[1] + 1
@@ -210,7 +205,7 @@ class MemberLoss:
         pair_of[upper] = pair_of.T[upper] = np.arange(len(upper[0]))
         return pairs[pair_of].transpose(0, 2, 1, 3).reshape(outputs * width, outputs * width)
 
-    def mean_curvature(self, point: Array, rows: Rows) -> Array:
+    def mean_curvature(self, point: Array, rows: Weighted) -> Array:
         """For each output, the loss's second derivative averaged over the rows."""
 
         def sums(block: Block, weights: Array, per_row: list[Array]) -> tuple[Array, Array]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxerm.data.dense import Frame
+from jaxerm.data.block import Frame
 from jaxerm.pytree import Array
 from jaxerm.solvers.batch import Batch
 
@@ -68,6 +68,13 @@ def penalty_is_valid(l1_ratio: Array, factors: Array) -> Array:
 
 def weights_are_valid(weights: Array) -> Array:
     return ((weights >= 0) & (weights < jnp.inf)).all() & (weights > 0).any()
+
+
+def normalise_weights(weights: Array) -> tuple[Array, Array]:
+    """Weights that sum to 1, and whether those given were valid."""
+    valid = weights_are_valid(weights)
+    weights = jnp.where(valid, weights / weights.max(), 1)
+    return weights / weights.sum(), valid
 
 
 def to_frame(frame: Frame, coefficients: Array) -> Array:
