@@ -1,6 +1,6 @@
 """Empirical risk minimisation on JAX: fast λ sweeps and cross-validation for any smooth loss."""
 
-from jaxerm import losses, metrics, models, penalties, plot
+from jaxerm import losses, metrics, models, penalties, plot, theory
 from jaxerm.fitting.evaluate import duality_gap, risk
 from jaxerm.fitting.solve import solve, sweep
 from jaxerm.metrics import Metric
@@ -28,4 +28,5 @@ __all__ = [
     "risk",
     "solve",
     "sweep",
+    "theory",
 ]
