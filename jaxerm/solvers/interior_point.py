@@ -6,7 +6,8 @@ interval, and needs about twenty steps whatever λ and the conditioning are.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -17,6 +18,8 @@ from jaxerm.data.rows import Rows, Subset
 from jaxerm.pytree import Array
 from jaxerm.solvers.scaling import Strengths
 from jaxerm.solvers.spectrum import without_pinned
+
+Solve = Callable[[Array], Array]
 
 
 class Iterate(NamedTuple):
@@ -69,53 +72,66 @@ class Program(NamedTuple):
     def complementarity(self, iterate: Iterate) -> Array:
         return self.widths @ (iterate.share * iterate.below + iterate.rest * iterate.above)
 
-    def factorise(self, stiffness: Array, diagonal: Array) -> Callable[[Array], Array]:
-        """A solver for diag(diagonal) + Σᵢ weightᵢ·stiffnessᵢ·xᵢxᵢᵀ, through its shorter side."""
+    def factorise(self, stiffness: Array, diagonal: Array, per_row: Array) -> tuple[Solve, Array]:
+        """A solver for diag(diagonal) + Σᵢ weightᵢ·stiffnessᵢ·xᵢxᵢᵀ; and `pull(per_row)`, from the same pass."""
         rows, columns = self.data.shape
-        pinned, jitter = self.strengths.pinned, 10 * jnp.finfo(diagonal.dtype).eps
         if columns > rows:
-            return self._factorise_by_rows(stiffness, diagonal, jitter)
+            table = jnp.pad(self.data.whole(self.frame), ((0, 0), (0, 1)), constant_values=1)
+            table *= jnp.sqrt(self.weights * stiffness)[:, None] * ~self.strengths.pinned
+            return _factorise_wide(table, diagonal, self.strengths.pinned), self.pull(per_row)
 
-        def sums(block: Block, weights: Array, stiffness: Array) -> tuple[Array, Array]:
-            return block.gram(weights * stiffness), block.pull((weights * stiffness)[None])
+        def sums(block: Block, weights: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+            return block.gram(weights * pair[0]), block.pull(weights * jnp.stack(pair))
 
-        gram, edge = self._sum(sums, stiffness)
-        matrix = jnp.concatenate([jnp.concatenate([gram, edge[:, :-1].T], 1), edge])
-        diagonal += (
-            jitter * len(diagonal) ** 0.5 * jnp.diagonal(matrix) + jnp.finfo(matrix.dtype).tiny
-        )
-        factor = cho_factor(without_pinned(matrix + jnp.diag(diagonal), pinned))
-        return lambda vector: cho_solve(factor, jnp.where(pinned, 0, vector))
+        gram, (edge, pulled) = self._sum(sums, (stiffness, self.signs * per_row))
+        matrix = jnp.concatenate([jnp.concatenate([gram, edge[:-1, None]], 1), edge[None]])
+        solve = _cholesky(without_pinned(matrix + jnp.diag(diagonal), self.strengths.pinned))
+        return lambda vector: solve(jnp.where(self.strengths.pinned, 0, vector)), pulled
 
-    def _factorise_by_rows(
-        self, stiffness: Array, diagonal: Array, jitter: Array
-    ) -> Callable[[Array], Array]:
-        """Woodbury's identity, refined because it needs a small ridge on the free coefficients."""
-        whole, pinned = self.data.whole(self.frame), self.strengths.pinned
-        table = jnp.sqrt(self.weights * stiffness)[:, None] * jnp.pad(
-            whole, ((0, 0), (0, 1)), constant_values=1
-        )
-        least = jnp.where(diagonal > 0, diagonal, jnp.inf).min(initial=1)
-        inverse = jnp.where(pinned, 0, 1 / jnp.where(diagonal > 0, diagonal, 1e-3 * least))
-        scaled = table * jnp.sqrt(inverse)
-        kernel = scaled @ scaled.T
-        factor = cho_factor(
-            kernel + jnp.diag(1 + jitter * len(kernel) ** 0.5 * jnp.diagonal(kernel))
-        )
-
-        def once(vector: Array) -> Array:
-            return inverse * (vector - cho_solve(factor, table @ (inverse * vector)) @ table)
-
-        def solve(vector: Array) -> Array:
-            def refine(_: int, x: Array) -> Array:
-                return x + once(vector - diagonal * x - (table @ x) @ table)
-
-            return lax.fori_loop(0, 3, refine, jnp.zeros_like(vector))
-
-        return solve
-
-    def _sum(self, function: Callable, per_row: Array) -> Array:
+    def _sum(self, function: Callable, per_row: Any) -> Any:
         return self.data.sum_blocks(function, self.frame, self.weights, per_row, subset=self.subset)
+
+
+def _cholesky(matrix: Array) -> Solve:
+    limits = jnp.finfo(matrix.dtype)
+    jitter = 10 * len(matrix) ** 0.5 * limits.eps * jnp.diagonal(matrix) + limits.tiny
+    return partial(cho_solve, cho_factor(matrix + jnp.diag(jitter)))
+
+
+def _factorise_wide(table: Array, diagonal: Array, pinned: Array) -> Solve:
+    """Solve with diag(diagonal) + tableᵀ·table, through matrices no longer than the table is tall.
+
+    Woodbury's identity divides by the diagonal, so the coefficients where it is smallest (the
+    free ones, and those that L1 has released) are solved for directly instead.
+    """
+    rows, size = table.shape
+    diagonal = jnp.where(pinned, jnp.inf, diagonal)
+    direct = lax.top_k(-diagonal.astype(jnp.float32), min(rows + 1, size))[1]
+    inverse = (
+        (1 / jnp.maximum(diagonal, jnp.finfo(table.dtype).eps ** 0.5 * (diagonal == 0)))
+        .at[direct]
+        .set(0)
+    )
+    scaled, explicit = table * jnp.sqrt(inverse), table[:, direct]
+    by_rows = _cholesky(scaled @ scaled.T + jnp.eye(rows, dtype=table.dtype))
+    own = jnp.where(pinned, 1, diagonal)
+    by_columns = _cholesky(explicit.T @ by_rows(explicit) + jnp.diag(own[direct]))
+
+    def once(vector: Array) -> Array:
+        vector = jnp.where(pinned, 0, vector)
+        through = table @ (inverse * vector)
+        part = by_columns(vector[direct] - by_rows(through) @ explicit)
+        return (
+            (inverse * (vector - by_rows(through + explicit @ part) @ table)).at[direct].set(part)
+        )
+
+    def solve(vector: Array) -> Array:
+        def refine(_: int, x: Array) -> Array:
+            return x + once(vector - own * x - (table @ x) @ table)
+
+        return lax.fori_loop(0, 2, refine, jnp.zeros_like(vector))
+
+    return solve
 
 
 def first_iterate(point: Array, row_residuals: Array) -> Iterate:
@@ -131,13 +147,17 @@ def advance(program: Program, now: Iterate) -> Iterate:
     rows, widths, (l1, l2, _) = len(program.signs), program.widths, program.strengths
     share, rest, below, above = now[2:]
     stiffness = 1 / (below / share + above / rest)
-    solve = program.factorise(stiffness[:rows], l2 + 2 * l1 * stiffness[rows:])
 
-    def direction(lower: Array, upper: Array) -> tuple[Iterate, Array]:
+    def pushes(lower: Array, upper: Array) -> Array:
+        return now.residual - above + below + lower / share - upper / rest
+
+    def direction(lower: Array, upper: Array, pulled: Array | None = None) -> tuple[Iterate, Array]:
         """The Newton step that changes share·below by `lower`, and rest·above by `upper`."""
-        push = now.residual - above + below + lower / share - upper / rest
+        push = pushes(lower, upper)
         aimed = share + stiffness * push
-        right = program.pull(aimed[:rows]) + l1 * (2 * aimed[rows:] - 1)
+        right = (program.pull(aimed[:rows]) if pulled is None else pulled) + l1 * (
+            2 * aimed[rows:] - 1
+        )
         step = solve(right - program.held_gradient - l2 * now.point)
         change = jnp.where(widths > 0, -jnp.concatenate([program.margins(step), step]), 0)
         moved = jnp.where(widths > 0, stiffness * (push + change), 0)
@@ -153,7 +173,12 @@ def advance(program: Program, now: Iterate) -> Iterate:
     def along(delta: Iterate, length: Array) -> Iterate:
         return Iterate(*(value + length * d for value, d in zip(now, delta, strict=True)))
 
-    delta, length = direction(-share * below, -rest * above)
+    to_zero = -share * below, -rest * above
+    aimed = share + stiffness * pushes(*to_zero)
+    solve, pulled = program.factorise(
+        stiffness[:rows], l2 + 2 * l1 * stiffness[rows:], aimed[:rows]
+    )
+    delta, length = direction(*to_zero, pulled)
     before, after = program.complementarity(now), program.complementarity(along(delta, length))
     centre = before / (2 * widths.sum()) * (after / before) ** 3
     return along(
