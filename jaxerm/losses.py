@@ -4,13 +4,15 @@ Solvers take every derivative from `jax.grad`, so any such function works as a l
 here only add what differentiation cannot see, such as which labels are valid.
 """
 
+import functools
 from collections.abc import Callable
 from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxerm.pytree import Array, pytree, static
+from jaxerm.pytree import Array, pytree
 
 __all__ = ["Loss", "hinge", "logistic", "softmax", "squared", "squared_hinge", "zero_one"]
 
@@ -128,11 +130,9 @@ class Softmax(Loss):
 
 @pytree
 class Custom(Loss):
-    """A user's function. Arguments bound with `jax.tree_util.Partial` stay leaves."""
+    """A user's function. Arguments that `partial` has bound to it stay leaves."""
 
     function: jax.tree_util.Partial
-    fingerprint: int = static(default=0)
-    """Changes with the values that the function closes over, so stale code is never reused."""
 
     def __call__(self, score: Array, target: Array) -> Array:
         return self.function(score, target)
@@ -150,8 +150,13 @@ def as_loss(loss: Callable[[Array, Array], Array]) -> Loss:
             f"loss must be a function f(score, target), but it is {loss!r}. "
             "Pass jaxerm.losses.squared, logistic or softmax, or a function of your own."
         )
-    is_partial = isinstance(loss, jax.tree_util.Partial)
-    return Custom(loss if is_partial else jax.tree_util.Partial(loss))  # type: ignore[arg-type]
+    if isinstance(loss, jax.tree_util.Partial):
+        return Custom(loss)
+    if isinstance(loss, functools.partial):
+        bound = [*loss.args, *loss.keywords.values()]
+        if all(isinstance(value, float | np.ndarray | jax.Array) for value in bound):
+            return Custom(jax.tree_util.Partial(loss.func, *loss.args, **loss.keywords))
+    return Custom(jax.tree_util.Partial(loss))
 
 
 def zero_one(score: Array, target: Array) -> Array:

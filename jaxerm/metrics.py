@@ -47,7 +47,8 @@ class Metric:
                     f"The rows have weights, but the metric {self.name!r} cannot take them. "
                     "Write it as f(scores, targets, weights=None)."
                 )
-        return xp.where(xp.isnan(scores).any(), np.nan, xp.asarray(value, float))[()]
+        invalid = ~xp.isfinite(scores).all() | (weights is not None and ~(weights >= 0).all())
+        return xp.where(invalid, np.nan, xp.asarray(value, float))[()]
 
 
 def _namespace_and_weights(scores: Array, weights: Array | None) -> tuple[Any, Array]:

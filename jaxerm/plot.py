@@ -12,6 +12,10 @@ __all__ = ["cross_validation"]
 
 def cross_validation(cv: CrossValidation, ax: "Axes | None" = None) -> "Axes":
     """The mean held-out score against λ, with one standard error, and both chosen λ marked."""
+    if cv.mean.ndim > 1:
+        raise ValueError(
+            "This result has a curve for each target. Plot a column of `cv.mean` against `cv.lams`."
+        )
     if ax is None:
         from matplotlib import pyplot
 

@@ -9,7 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxerm.data.convert import Names, as_numbers, column_names, match_columns, require_finite
+from jaxerm.data.convert import (
+    Names,
+    as_numbers,
+    column_names,
+    match_columns,
+    require_finite,
+    shape_offset,
+)
 from jaxerm.pytree import Array, full_precision, is_traced, pytree, static
 from jaxerm.status import Status
 
@@ -65,23 +72,25 @@ class Solution:
 
         A frame's columns are matched by name.
         """
-        lanes = np.ndim(self.objective)
-        rows = match_columns(
-            as_numbers(X, "X"), column_names(X), self.columns, self.coef.shape[lanes]
-        )
-        xp = jnp if any(isinstance(array, jax.Array) for array in (rows, self.coef)) else np
+        lanes, names = np.ndim(self.objective), column_names(X)
+        if names is None and self.columns and hasattr(X, "iloc"):
+            names = tuple(map(str, X.index))  # one row of a pandas frame
+        rows = match_columns(as_numbers(X, "X"), names, self.columns, self.coef.shape[lanes])
+        offset = as_numbers(0 if offset is None else offset, "offset")
+        plain = not is_traced((self, rows, offset))
+        xp = np if plain and not isinstance(rows, jax.Array) else jnp
         table, coef = (
-            rows.reshape(-1, rows.shape[-1]) if rows.ndim == 1 else rows,
-            xp.moveaxis(self.coef, lanes, 0),
+            rows[None] if rows.ndim == 1 else rows,
+            xp.moveaxis(xp.asarray(self.coef), lanes, 0),
         )
-        scores = (table @ coef.reshape(len(coef), -1)).reshape(-1, *coef.shape[1:]) + self.intercept
-        if xp is np and np.isnan(scores).any():
+        with np.errstate(invalid="ignore"):
+            scores = (table @ coef.reshape(len(coef), -1)).reshape(-1, *coef.shape[1:])
+        scores = xp.moveaxis(scores + xp.asarray(self.intercept), 0, lanes)
+        if offset.ndim or is_traced(offset) or offset:
+            scores = scores + xp.asarray(shape_offset(offset, scores.shape[lanes:]))
+        if not is_traced(scores) and not xp.isfinite(scores).all():
             require_finite(table, "X", self.columns)
-        scores = xp.moveaxis(scores, 0, lanes)
-        if offset is not None:
-            offset = as_numbers(offset, "offset")
-            for_each_row = offset.ndim == 1 and scores.ndim == lanes + 2
-            scores = scores + (offset[:, None] if for_each_row else offset)
+            require_finite(offset, "offset")
         return scores if rows.ndim == 2 else scores.squeeze(lanes)
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> Array:

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxerm as erm
@@ -179,7 +178,7 @@ def test_bad_arguments_are_explained(toy, call, arguments, message):
         ({"loss": "logistic"}, "must be a function"),
         ({"loss": lambda z, y: np.exp(z)}, "jax.numpy"),
         ({"penalty": L1}, "Pass an instance"),
-        ({"X": scipy.sparse.eye_array(200)}, "sparse"),
+        ({"X": pl.LazyFrame({"age": [1]})}, "collect"),
     ],
 )
 def test_wrong_kinds_of_thing_are_explained(toy, fields, message):

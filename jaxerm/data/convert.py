@@ -19,9 +19,8 @@ _ENCODE_LABELS = (
 
 
 def column_names(table: Any) -> Names:
-    """A frame's column names, unless they are only the default positions."""
-    names = list(getattr(table, "columns", ()))
-    return None if names == list(range(len(names))) else tuple(map(str, names))
+    names = getattr(table, "columns", None)
+    return None if names is None else tuple(map(str, names))
 
 
 def describe_column(index: int, names: Names) -> str:
@@ -32,15 +31,15 @@ def as_numbers(values: Any, argument: str) -> Array:
     """A real-valued array, sharing memory with `values` where it can. Missing values become NaN."""
     if isinstance(values, list | tuple) and is_traced(values):
         return jnp.asarray(values)
-    if is_sparse(values):
-        if argument != "X":
-            return as_numbers(values.toarray(), argument)
-        return _from_sparse(values)
-    if hasattr(values, "nse"):
-        raise TypeError(f"{argument} is a JAX sparse array. Pass a SciPy one, or a dense array.")
+    if type(values).__name__ == "LazyFrame":
+        raise TypeError(f"{argument} is a lazy frame. Call .collect() on it first.")
     if hasattr(values, "columns"):
         return _from_frame(values, argument)
-    if hasattr(values, "detach"):
+    if is_sparse(values):
+        return _from_sparse(values) if argument == "X" else as_numbers(values.toarray(), argument)
+    if type(values).__module__.startswith("jax.experimental.sparse"):
+        raise TypeError(f"{argument} is a JAX sparse array. Pass a SciPy one, or a dense array.")
+    if hasattr(type(values), "detach"):
         values = values.detach().cpu()
         values = values.float() if "bfloat16" in str(values.dtype) else values
     if isinstance(values, np.ma.MaskedArray):
@@ -58,7 +57,7 @@ def as_numbers(values: Any, argument: str) -> Array:
 
 
 def is_sparse(values: Any) -> bool:
-    return hasattr(values, "tocsr")
+    return hasattr(type(values), "tocsr")
 
 
 def _from_sparse(matrix: Any) -> Any:
@@ -122,7 +121,7 @@ def match_columns(X: Array, names: Names, fitted_names: Names, fitted_count: int
                 f"unexpected {extra[:10]}. Select the fitted columns, `solution.columns`."
             )
         position = {name: index for index, name in enumerate(names)}
-        return X[:, np.array([position[name] for name in fitted_names])]
+        return X[..., np.array([position[name] for name in fitted_names])]
     if X.ndim not in (1, 2) or X.shape[-1] != fitted_count:
         raise ValueError(
             f"X has shape {X.shape}, but the fit has {fitted_count} columns. "
@@ -148,3 +147,13 @@ def require_finite(values: Array, argument: str, names: Names = None) -> None:
         f"{argument} has {kind}{where}; {finite.size - finite.sum()} of its values are not "
         "finite. Drop those rows, or replace the values."
     )
+
+
+def shape_offset(offset: Array, scores: tuple[int, ...]) -> Array:
+    """`offset`, shaped to broadcast against scores of shape (rows,) or (rows, outputs)."""
+    if offset.shape not in ((), scores[:1], (scores[0], 1), scores):
+        raise ValueError(
+            f"offset has shape {offset.shape}, but the scores have shape {scores}. "
+            "Pass one offset for each row, or one for each score."
+        )
+    return offset.reshape(scores[0], *[-1] * (len(scores) - 1)) if offset.ndim else offset

@@ -70,7 +70,7 @@ def check_trainable(problem: Problem) -> None:
         )
 
 
-def check_values(problem: Problem, to_fit: bool) -> None:
+def check_values(problem: Problem, outputs: int | None, to_fit: bool) -> None:
     """Everything but X, which is checked by the first pass over it: see `explain_columns`."""
     require_finite(problem.y, "y")
     live: Array = slice(None)
@@ -90,7 +90,7 @@ def check_values(problem: Problem, to_fit: bool) -> None:
     if problem.loss.targets == "two classes":
         _check_two_classes(np.asarray(problem.y), live, to_fit)
     elif problem.loss.targets == "classes":
-        _check_classes(np.asarray(problem.y), problem.outputs, live, to_fit)
+        _check_classes(np.asarray(problem.y), problem.outputs if to_fit else outputs, live, to_fit)
 
 
 def check_solver(solver: object) -> None:
@@ -98,6 +98,14 @@ def check_solver(solver: object) -> None:
         raise TypeError(
             f"solver is {solver!r}. Pass an instance from jaxerm.solvers, such as Newton(), or "
             "None to pick one automatically."
+        )
+
+
+def check_scores(needed: tuple[int, ...], fitted: tuple[int, ...]) -> None:
+    if needed != fitted:
+        raise ValueError(
+            f"The solution gives each row a score of shape {fitted}, but this problem's y and loss "
+            f"need {needed}. Pass targets like those that it was fitted to."
         )
 
 
@@ -123,9 +131,10 @@ def explain_columns(problem: Problem) -> None:
         ranges = as_numbers(counted.max(0) - counted.min(0), "ranges").ravel()
     narrowest, widest = spread_limits(np.dtype(float))
     for column in np.flatnonzero((ranges > 0) & ((ranges < 1e6 * narrowest) | (ranges > widest))):
+        place = describe_column(int(column), problem.columns)
         raise ValueError(
-            f"X, {describe_column(int(column), problem.columns)}, spans {ranges[column]:.1e}, outside "
-            f"the supported range of {narrowest:.0e} to {widest:.0e}. Rescale it."
+            f"X, {place}, spans {ranges[column]:.1e}, outside the supported range of "
+            f"{narrowest:.0e} to {widest:.0e}. Rescale it."
         )
     raise ValueError("The squares of y or of the offset overflow. Rescale them.")
 

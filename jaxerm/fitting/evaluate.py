@@ -15,7 +15,7 @@ from jaxerm.fitting import checks
 from jaxerm.fitting.job import Job, open_job
 from jaxerm.fitting.layout import namespace
 from jaxerm.fitting.solve import on_callers_side
-from jaxerm.metrics import Metric
+from jaxerm.metrics import Metric, accuracy
 from jaxerm.problem import Problem
 from jaxerm.pytree import Array
 from jaxerm.solution import Solution
@@ -35,15 +35,14 @@ def risk(problem: Problem, solution: Solution, metric: Metric | Callable | None 
     example. A path gives one value for each λ.
     """
     problem, path = _align(problem, solution)
-    if metric is not None and not isinstance(metric, Metric):
-        problem = problem.replace(loss=metric, outputs=None)
     with open_job(problem, fitted=path) as job:
-        if isinstance(metric, Metric):
-            values = metric_scores(job.problem, path, metric)
-        else:
-            values = mean_losses(job, job.coefficients_of(path.coef, path.intercept))
-        if job.plain and not np.isfinite(values).all():
+        if job.plain:
             require_finite(problem.X, "X", problem.columns)
+        if isinstance(metric, Metric):
+            values = metric_scores(problem, path, metric)
+        else:
+            job = job if metric is None else job.with_problem(problem.replace(loss=metric))
+            values = mean_losses(job, job.coefficients_of(path.coef, path.intercept)).sum(0)
     return on_callers_side(job, values.reshape(np.shape(solution.objective))[()])
 
 
@@ -72,25 +71,30 @@ def duality_gap(problem: Problem, solution: Solution) -> Array:
 
 
 def mean_losses(job: Job, coefficients: Array, rows: np.ndarray | None = None) -> Array:
-    """For each λ, the mean loss over all rows or only `rows`, summed over the targets."""
+    """For each target and λ, the mean loss over all rows, or only over `rows`."""
     listed = None
     if rows is not None:
         listed = np.resize(rows, max(len(job.problem.y), len(rows))).astype(np.int32), len(rows)
     batch = dataclasses.replace(job.batch, summary=None)
     losses = _mean_losses(batch, coefficients.astype(batch.lams.dtype), listed)
-    return (np.asarray(losses.block_until_ready()) if job.plain else losses).sum(0)
+    return np.asarray(losses.block_until_ready()) if job.plain else losses
 
 
 def metric_scores(problem: Problem, path: Solution, metric: Metric) -> Array:
     at_once = max(_SCORES_AT_ONCE // (len(problem.y) * path.intercept[0].size), 1)
     weights = None if problem.weights is None else problem.weights.ravel()
-    values = []
+    y, values = problem.y, []
+    # Only the problem knows whether the columns of y are classes, or separate two-class targets.
+    pools = metric is accuracy and y.ndim == 2 and problem.loss.targets == "two classes"
+    if pools:
+        y, weights = y.ravel(), None if weights is None else weights.repeat(y.shape[1])
     for first in range(0, len(path), at_once):
         scores = path[first : first + at_once].predict(problem.X, offset=problem.offset)
+        scores = scores.reshape(len(scores), -1) if pools else scores
         if namespace((scores, problem)) is np:
-            values += [metric(one, problem.y, weights) for one in np.asarray(scores)]
+            values += [metric(one, y, weights) for one in np.asarray(scores)]
         else:
-            values += [jax.vmap(metric, (0, None, None))(scores, problem.y, weights)]
+            values += [jax.vmap(metric, (0, None, None))(scores, y, weights)]
     xp = namespace(values)
     return xp.concatenate([xp.ravel(value) for value in values])
 
@@ -110,6 +114,8 @@ def _align(problem: Problem, solution: Solution) -> tuple[Problem, Solution]:
         ),
         solution,
     )
+    if problem.y.shape[1:] in ((), (1,)) and path.coef.shape[2:] in ((), (1,)):
+        problem = problem.replace(y=problem.y.reshape(-1, *path.coef.shape[2:]))
     X = match_columns(problem.X, problem.columns, path.columns, path.coef.shape[1])
     if X is not problem.X:
         penalty: Any = problem.penalty
@@ -140,7 +146,9 @@ def _mean_losses(batch: Batch, coefficients: Array, listed: tuple[Array, int] | 
 
         def sums(block: Block, weights: Array, per_row: Any) -> tuple[Array, Array]:
             scores = block.scores(coefficients)
-            return total_loss(batch, own.loss, scores, weights, *per_row), weights.sum()
+            # A loss such as zero_one would hide a score that is not finite.
+            spoiled = 0 * scores.sum()
+            return total_loss(batch, own.loss, scores, weights, *per_row), weights.sum() + spoiled
 
         total, weight = batch.data.sum_blocks(
             sums,

@@ -22,7 +22,7 @@ def default_grid(job: Job, count: int) -> tuple[Array, Array]:
         # The empty model's hinge gradient is not unique, but is at most twice the logistic one.
         smooth = automatic.with_problem(job.problem.replace(loss=logistic))
         return 2.02 * default_grid(smooth, count)[0], np.nan
-    problem, infinite = job.problem, np.full(count, np.inf)
+    problem, infinite = job.problem, np.full(1 if job.layout.targets else count, np.inf)
     null = np.full((job.layout.targets or 1, 1, *job.batch.shape), np.nan, job.batch.lams.dtype)
     if (
         not problem.loss.start_is_best
@@ -81,6 +81,8 @@ def _ends(batch: Batch, null: Array) -> tuple[Array, Array]:
         )
         return top, jnp.where(bottom > 0, bottom, jnp.inf)
 
-    tops, bottoms = jax.vmap(ends)(jnp.arange(len(null)), null)
+    tops, bottoms = jax.lax.map(
+        lambda lane: ends(*lane), (jnp.arange(len(null)), null), batch_size=256
+    )
     top = jnp.where((tops.max() > 0) & (tops.max() < jnp.inf), tops.max(), 1)
     return top, jnp.clip(bottoms.min(), 1e-30 * top, 1e-2 * top)

@@ -12,14 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxerm.data import device
-from jaxerm.data.convert import is_sparse
-from jaxerm.data.dense import Dense
 from jaxerm.data.gram import Summary, merge
-from jaxerm.data.rows import Rows, listed_rows
-from jaxerm.data.sparse import Sparse
-from jaxerm.fitting import checks, layout
+from jaxerm.data.rows import listed_rows
+from jaxerm.fitting import checks, layout, placement
 from jaxerm.fitting.feedback import Progress, warn_unconverged
+from jaxerm.fitting.placement import DOUBLE, SINGLE
 from jaxerm.fitting.transforms import fit_traced, is_staging
+from jaxerm.fitting.user_loss import closes_over_tracers
 from jaxerm.penalties import L2
 from jaxerm.problem import Problem
 from jaxerm.pytree import Array, is_traced
@@ -30,7 +29,6 @@ from jaxerm.solvers.choose import SMALL_PROBLEM, choose, reopen, uses_gram
 from jaxerm.solvers.named import NamedSolver
 from jaxerm.status import Status
 
-_SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 _RETRIED = [RUNNING, Status.DIVERGED, Status.INVALID_INPUT]
 _ROUNDING_TOL = 1e-12
 _SMALL_SWEEP = 10_000_000
@@ -45,16 +43,18 @@ class Job:
     """With no λ yet."""
     result_dtype: np.dtype
     plain: bool
-    origin: np.ndarray | None
-    """What was taken from each row of X, on its way to the device."""
+    origin: placement.Origin | None
     progress: Progress
+
+    @property
+    def runs_as_written(self) -> bool:
+        return self.batch.solver is not None and self.batch.solver.runs_as_written
 
     def with_lams(self, lams: Array) -> Batch:
         """The batch for `lams` of shape (λ,) or (λ, targets)."""
         xp, batch = layout.namespace(lams), self.batch
         table = xp.asarray(lams, batch.lams.dtype).reshape(len(lams), -1).T
         table = xp.broadcast_to(table, (self.layout.targets or 1, len(lams)))
-        checks.check_size(table.size, batch.size)
         values = math.prod(batch.data.shape)
         cheap = values <= SMALL_PROBLEM if len(lams) == 1 else values * table.size <= _SMALL_SWEEP
         goal = batch.tol * (batch.tol > _ROUNDING_TOL) * (not cheap)
@@ -62,7 +62,7 @@ class Job:
 
     def with_problem(self, problem: Problem) -> "Job":
         """The same X, with another loss, penalty or weights."""
-        members = _members(problem, self.layout, self.batch.lams.dtype)
+        members = _members(problem, self.layout, self.batch.lams.dtype, self.origin)
         batch = dataclasses.replace(self.batch, members=members, summary=None, **_options(problem))
         return dataclasses.replace(self, problem=problem, batch=batch)
 
@@ -92,6 +92,7 @@ class Job:
     def fit(self, lams: Array, start: Array = np.nan, only_first: bool = False) -> tuple[Fit, str]:
         """Solve at `lams` from the coefficients `start`. Also names the last method that ran."""
         batch = self.summarised(lams).with_lams(lams)
+        checks.check_size(batch.lams.size, batch.size)
         fit = unsolved(batch, start)
         if only_first:
             fit.status[:, 1:] = Status.FINISHED
@@ -99,14 +100,14 @@ class Job:
             return fit_traced(batch, fit), choose(batch)[0].name
         fit, method = self._run_plainly(batch, fit)
         if (
-            batch.lams.dtype == _SINGLE
-            and not (batch.solver and batch.solver.runs_as_written)
+            batch.lams.dtype == SINGLE
+            and not self.runs_as_written
             and (retry := np.isin(reopen(batch, fit).status, _RETRIED)).any()
         ):
             # float32 was chosen only for speed, so it must not be the reason for a failure.
-            members = _members(self.problem, self.layout, _DOUBLE)
-            wider = {name: getattr(batch, name).astype(_DOUBLE) for name in ("lams", "tol", "goal")}
-            fit = fit.astype(_DOUBLE)._replace(status=np.where(retry, RUNNING, fit.status))
+            members = _members(self.problem, self.layout, DOUBLE, self.origin)
+            wider = {name: getattr(batch, name).astype(DOUBLE) for name in ("lams", "tol", "goal")}
+            fit = fit.astype(DOUBLE)._replace(status=np.where(retry, RUNNING, fit.status))
             fit, method = self._run_plainly(
                 dataclasses.replace(batch, members=members, **wider), fit
             )
@@ -141,15 +142,17 @@ class Job:
 
     def coefficients_of(self, coef: Array, intercept: Array) -> Array:
         """A path's coefficients as the solvers hold them."""
-        if self.origin is not None:
-            intercept = intercept + layout.namespace(coef).tensordot(self.origin, coef, (0, 1))
-        return layout.to_coefficients(self.layout, coef, intercept)
+        return self._shift(layout.to_coefficients(self.layout, coef, intercept), -1)
+
+    def _shift(self, coefficients: Array, sign: int) -> Array:
+        if self.origin is None:
+            return coefficients
+        slopes, intercept = coefficients[..., :-1], coefficients[..., -1:]
+        intercept = intercept + sign * self.origin.intercept_change(slopes)
+        return layout.namespace(coefficients).concatenate([slopes, intercept], -1)
 
     def solution(self, fit: Fit, lams: Array, method: str) -> Solution:
-        if self.origin is not None:
-            xp, slopes = layout.namespace(fit), fit.coefficients[..., :-1]
-            intercept = fit.coefficients[..., -1:] - (slopes * self.origin).sum(-1, keepdims=True)
-            fit = fit._replace(coefficients=xp.concatenate([slopes, intercept], -1))
+        fit = fit._replace(coefficients=self._shift(fit.coefficients, 1))
         fit = fit.astype(self.result_dtype)
         if not self.plain:
             lams = jnp.asarray(lams, self.result_dtype)
@@ -169,37 +172,33 @@ def open_job(
     """Check a problem and place it on the device.
 
     `inputs` are the call's other arguments, any of which may be traced. With `fitted`, the
-    problem is only going to be evaluated at that solution.
+    problem is only going to be evaluated at that path.
     """
     checks.check_structure(problem)
     checks.check_solver(solver)
-    lanes = 0 if fitted is None else np.ndim(fitted.objective)
-    width = fitted.coef.shape[-1] if fitted is not None and fitted.coef.ndim == lanes + 2 else None
+    width = fitted.coef.shape[2] if fitted and fitted.coef.ndim == 3 else None
     shape = layout.find_layout(problem, width)
     plain = not (is_traced((problem, inputs, tol, max_steps, solver, seed, fitted)) or is_staging())
-    plain = plain and not is_traced(layout.prepare_loss(problem, shape, _SINGLE))
+    plain = plain and not closes_over_tracers(problem.loss, *layout.example(problem, shape, SINGLE))
     if fitted is None:
         checks.check_trainable(problem)
+    else:
+        checks.check_scores(shape.score_shape, fitted.coef.shape[2:])
     if plain:
-        checks.check_values(problem, to_fit=fitted is None)
+        checks.check_values(problem, shape.outputs, to_fit=fitted is None)
 
-    X = problem.X
-    narrow = X.dtype.itemsize < 8 and X.dtype.kind not in "biu"
-    result_dtype = _SINGLE if narrow or not (plain or jax.enable_x64.value) else _DOUBLE
-    # float32 pays only on large problems, and a Gram matrix needs the digits of float64.
-    is_cheap = math.prod(X.shape) <= SMALL_PROBLEM or problem.loss.quadratic or fitted is not None
-    tol = _setting(tol, "tol", 1e-4 if result_dtype == _SINGLE else 1e-6)
+    result_dtype = placement.result_dtype(problem, plain)
+    tol = _setting(tol, "tol", 1e-4 if result_dtype == SINGLE else 1e-6)
     as_written = solver is not None and solver.runs_as_written
-    dtype = _DOUBLE if plain and not as_written and (is_cheap or tol < 1e-5) else result_dtype
+    widens = plain and not as_written and result_dtype == SINGLE
+    dtype = DOUBLE if widens and (fitted or placement.needs_double(problem, tol)) else result_dtype
     # A CPU always multiplies at full precision, but asking it to slows matrix-vector products.
     precision = "default" if plain and jax.default_backend() == "cpu" else "highest"
     with jax.enable_x64(plain or jax.enable_x64.value), jax.default_matmul_precision(precision):
-        data, origin = _place(
-            problem, dtype, problem.intercept and not as_written, plain and not is_cheap
-        )
+        data, origin = placement.place(problem, dtype, not as_written, plain and not fitted)
         batch = Batch(
             data,
-            _members(problem, shape, dtype),
+            _members(problem, shape, dtype, origin),
             lams=np.zeros((1, 1), dtype),
             tol=layout.namespace(tol).asarray(tol, dtype),
             goal=np.zeros((), dtype),
@@ -219,8 +218,12 @@ def _options(problem: Problem) -> dict[str, Any]:
     return {"intercept": problem.intercept, "standardize": problem.standardize, "smooth": smooth}
 
 
-def _members(problem: Problem, shape: layout.Layout, dtype: np.dtype) -> Members:
-    return layout.to_members(problem, shape, layout.prepare_loss(problem, shape, dtype), dtype)
+def _members(
+    problem: Problem, shape: layout.Layout, dtype: np.dtype, origin: placement.Origin | None
+) -> Members:
+    if origin is not None and origin.target.any():
+        problem = problem.replace(y=problem.y - origin.target)
+    return layout.to_members(problem, shape, dtype)
 
 
 def _setting(value: Any, name: str, default: float) -> Any:
@@ -237,30 +240,6 @@ def _step_budget(max_steps: Any) -> Array:
     if is_traced(max_steps):
         return max_steps.astype(np.int32)
     return np.int32(min(_setting(max_steps, "max_steps", DEFAULT_STEPS), 2**31 - 2))
-
-
-def _place(
-    problem: Problem, dtype: np.dtype, may_shift: bool, to_iterate: bool
-) -> tuple[Rows, np.ndarray | None]:
-    """X for the device, and the origin that was subtracted from its rows, if any.
-
-    The one copy that a NumPy array needs is the place to shift it: before any rounding to
-    float32, and to spare an iterative solver from shifting it on every pass.
-    """
-    X, weights = problem.X, problem.weights
-    if is_sparse(X):
-        return Sparse.from_csr(X), None
-    if isinstance(X, jax.Array):
-        return Dense(X), None
-    stored = X.dtype.newbyteorder("=") if X.dtype.itemsize < dtype.itemsize else dtype
-    is_rounded = X.dtype.itemsize > dtype.itemsize == 4
-    saves_time = to_iterate and stored == dtype and X.size > SMALL_PROBLEM
-    if not (may_shift and (is_rounded or saves_time)):
-        return Dense(device.to_device(X, stored)), None
-    known = weights is not None and not is_traced(weights) and weights.any()
-    live = np.flatnonzero(np.asarray(weights)) if known else np.arange(len(X))
-    origin = np.median(X[live[:: max(len(live) // 100, 1) | 1]], axis=0)
-    return Dense(device.to_device(X, stored, origin), near_origin=saves_time), origin
 
 
 def _to_host(tree: Any) -> Any:

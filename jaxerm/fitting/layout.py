@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxerm.data.convert import shape_offset
 from jaxerm.fitting.checks import MOST_CLASSES
-from jaxerm.fitting.user_loss import inspect_loss, is_elementwise
-from jaxerm.losses import Custom, Loss
+from jaxerm.fitting.user_loss import freeze, result_shape
+from jaxerm.losses import Custom
 from jaxerm.problem import Problem
 from jaxerm.pytree import Array, is_traced
 from jaxerm.solution import Solution
@@ -35,8 +36,16 @@ def namespace(tree: Any) -> Any:
 
 def find_layout(problem: Problem, known_width: int | None = None) -> Layout:
     y, loss, outputs = problem.y, problem.loss, problem.outputs
-    if y.ndim == 2 and outputs in (None, y.shape[1]) and is_elementwise(loss, y.shape[1]):
-        return Layout(y.shape[1], None)
+    if y.ndim == 2 and outputs in (None, y.shape[1]) and loss.targets != "classes":
+        row = y.shape[1:]
+        if not isinstance(loss, Custom):
+            return Layout(row[0], None)
+        on_rows = result_shape(loss, row, row)
+        if on_rows == row and result_shape(loss, (), ()) == ():
+            return Layout(row[0], None)
+        # One score against a row of facts, such as successes and trials.
+        if outputs is None and on_rows != () and result_shape(loss, (), row) == ():
+            return Layout(None, None)
     if not isinstance(loss, Custom) and outputs is not None:
         fits = outputs == y.shape[1] if y.ndim == 2 else loss.targets == "classes" or outputs == 1
         if not fits:
@@ -54,11 +63,12 @@ def find_layout(problem: Problem, known_width: int | None = None) -> Layout:
     return Layout(None, outputs and min(max(outputs, 1), MOST_CLASSES))
 
 
-def prepare_loss(problem: Problem, layout: Layout, dtype: np.dtype) -> Loss:
+def example(problem: Problem, layout: Layout, dtype: np.dtype) -> tuple[Any, Any]:
+    """The shapes of the score and the target that the loss is called with."""
     score = jax.ShapeDtypeStruct((layout.outputs,) if layout.outputs else (), dtype)
     target_shape = () if layout.targets else problem.y.shape[1:]
     target = jax.ShapeDtypeStruct(target_shape, _target_dtype(problem, layout, dtype))
-    return inspect_loss(problem.loss, score, target)
+    return score, target
 
 
 def _target_dtype(problem: Problem, layout: Layout, dtype: np.dtype) -> np.dtype:
@@ -67,8 +77,8 @@ def _target_dtype(problem: Problem, layout: Layout, dtype: np.dtype) -> np.dtype
     return np.dtype(np.int32) if indexes and problem.y.dtype.kind in "biu" else dtype
 
 
-def to_members(problem: Problem, layout: Layout, loss: Loss, dtype: np.dtype) -> Members:
-    rows, columns = problem.X.shape
+def to_members(problem: Problem, layout: Layout, dtype: np.dtype) -> Members:
+    (rows, columns), loss = problem.X.shape, freeze(problem.loss, *example(problem, layout, dtype))
 
     def cast(values: Array, dtype: np.dtype = dtype) -> Array:
         return namespace(values).asarray(values, dtype)
@@ -79,13 +89,7 @@ def to_members(problem: Problem, layout: Layout, loss: Loss, dtype: np.dtype) ->
     y, offset = cast(problem.y, _target_dtype(problem, layout, dtype)), problem.offset
     if offset is not None:
         shape = (rows, *layout.score_shape)
-        if offset.shape not in ((), (rows,), (rows, 1), shape):
-            raise ValueError(
-                f"offset has shape {offset.shape}, but the scores have shape {shape}. "
-                "Pass one offset for each row, or one for each score."
-            )
-        table = offset.reshape(rows, -1) if offset.ndim else offset
-        offset = spread(table, (rows, layout.targets or layout.outputs or 1))
+        offset = spread(shape_offset(offset, shape), shape).reshape(rows, -1)
         offset = offset.T[:, :, None] if layout.targets else offset[None]
     factors, weights = problem.penalty.factors, problem.weights
     if weights is not None and not is_traced(weights) and 0 < (heaviest := weights.max()) < np.inf:

@@ -57,7 +57,7 @@ def max_margin(X: Any, y: Any) -> MaxMargin:
             model = job.solution(found, lams, method)[0]
             return model, signs * xp.asarray(model.predict(problem.X))
 
-        # Without a penalty, the hinge loss reaches 0 if the classes separate, and is 2/n or more if not.
+        # Without a penalty the hinge loss reaches 0 if the classes separate; if not, 2/n at best.
         separator, margins = fit(0.0)
         separable = margins.min() > 0
         # The multipliers sum to ‖w‖² ≤ this, so a hinge this steep is never traded for the ridge.

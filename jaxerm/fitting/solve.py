@@ -12,10 +12,13 @@ from jaxerm.fitting import checks
 from jaxerm.fitting.grid import default_grid
 from jaxerm.fitting.job import Job, open_job
 from jaxerm.fitting.layout import namespace
+from jaxerm.penalties import L2
 from jaxerm.problem import Problem
-from jaxerm.pytree import Array
+from jaxerm.pytree import Array, is_traced
 from jaxerm.solution import Solution
 from jaxerm.solvers.batch import Fit
+from jaxerm.solvers.choose import choose
+from jaxerm.solvers.lbfgs import LBFGS
 from jaxerm.solvers.named import NamedSolver
 from jaxerm.status import Status
 
@@ -78,7 +81,9 @@ def sweep(
         problem, lams, init, tol=tol, max_steps=max_steps, solver=solver, seed=seed
     ) as job:
         job, lams, start = resolve_grid(job, lams)
-        path = _fit_path(job, lams, start if init is None else start_from(job, init))
+        path = _fit_path(
+            job, lams, start if init is None and not job.runs_as_written else start_from(job, init)
+        )
     return on_callers_side(job, path)
 
 
@@ -118,7 +123,26 @@ def fit_or_explain(job: Job, lams: Array, start: Array) -> tuple[Fit, str]:
     fit, method = job.fit(lams, start)
     if job.plain and (fit.status == Status.INVALID_INPUT).any():
         checks.explain_columns(job.problem)
-    return fit, method
+    return _mark_separation(job, fit, lams), method
+
+
+def _mark_separation(job: Job, fit: Fit, lams: Array) -> Fit:
+    """Newton's method on the unpenalised columns alone finds separation that L-BFGS cannot.
+
+    Only those columns can run away, so the verdict holds at every λ.
+    """
+    problem, factors = job.problem, job.problem.penalty.factors
+    if factors is None or is_traced(factors) or problem.loss.quadratic:
+        return fit
+    free = np.flatnonzero(np.broadcast_to(factors, problem.X.shape[1]) == 0)
+    if not 0 < len(free) < problem.X.shape[1] or choose(job.with_lams(lams))[0].name != LBFGS.name:
+        return fit
+    with open_job(problem.replace(X=problem.X[:, free], penalty=L2()), fit) as alone:
+        separated = alone.fit(np.zeros(1))[0].status == Status.UNBOUNDED
+    unbounded = separated & (fit.status != Status.INVALID_INPUT)
+    return fit._replace(
+        status=namespace(unbounded).where(unbounded, np.int32(Status.UNBOUNDED), fit.status)
+    )
 
 
 def on_callers_side(job: Job, result: Any) -> Any:

@@ -104,6 +104,7 @@ def _deal(
 def _classes(problem: Problem) -> np.ndarray:
     """Each row's class; all 0 where the targets are not classes."""
     y = np.asarray(problem.y)
+    y = y[:, 0] if y.shape[1:] == (1,) else y
     if y.ndim == 2:
         return y.argmax(1) if problem.loss.targets == "classes" else np.zeros(len(y), int)
     lowest, highest = y.min(), y.max()

@@ -12,7 +12,7 @@ from jaxerm.solution import Solution, count_statuses, summarise
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Curve:
-    """Held-out scores along a grid."""
+    """Held-out scores along a grid. With a λ for each target, arrays gain a last axis for those."""
 
     lams: np.ndarray
     scores: np.ndarray
@@ -25,60 +25,69 @@ class Curve:
     @cached_property
     def scored_folds(self) -> np.ndarray:
         """Which folds count. One that has no score at any λ is left out."""
-        return ~np.isnan(self.scores).all(1)
+        return ~np.isnan(self.scores).all(1, keepdims=True)
 
     @cached_property
     def mean(self) -> np.ndarray:
-        return self.scores[self.scored_folds].mean(0)
+        with np.errstate(invalid="ignore"):
+            return self.scores.sum(0, where=self.scored_folds) / self.scored_folds.sum(0)
 
     @cached_property
     def standard_error(self) -> np.ndarray:
         """Of the mean over folds; 0 for a single fold."""
-        scores = self.scores[self.scored_folds]
+        count = self.scored_folds.sum(0)
         with np.errstate(invalid="ignore"):
-            return scores.std(0, ddof=len(scores) > 1) / np.sqrt(len(scores))
+            squares = np.square(self.scores - self.mean).sum(0, where=self.scored_folds)
+            return np.sqrt(squares / np.maximum(count - 1, 1) / count)
+
+    @property
+    def least_badness(self) -> float:
+        return float(np.nan_to_num(self._badness.min(0), posinf=0).sum())
 
     @cached_property
-    def badness(self) -> np.ndarray:
+    def index_best(self) -> Any:
+        """Among equal scores, the largest λ wins."""
+        return self._largest_lam_within(0)
+
+    @cached_property
+    def index_1se(self) -> Any:
+        return self._largest_lam_within(np.nan_to_num(self._at_best(self.standard_error)))
+
+    @property
+    def lam_best(self) -> Any:
+        return self.lams[self.index_best]
+
+    @property
+    def lam_1se(self) -> Any:
+        """The largest λ whose mean score is within one standard error of the best."""
+        return self.lams[self.index_1se]
+
+    def improves_beyond(self, end: int) -> bool:
+        """Whether the best λ is the one at `end`, and the scores are still improving there."""
+        lam, badness = self.lams[end], self._badness
+        if lam in (0, np.inf) or (self.lams == lam).all():
+            return False
+        with np.errstate(divide="ignore", invalid="ignore"):
+            decades = np.where(self.lams == lam, np.nan, abs(np.log10(self.lams / lam)))
+            gain = badness[np.nanargmin(np.minimum(abs(decades - 0.5), 1e3))] - badness[end]
+            span = badness.max(0, where=np.isfinite(badness), initial=-np.inf) - badness[end]
+        error = np.where(self.standard_error[end] > 0, self.standard_error[end], np.inf)
+        negligible = np.maximum(np.minimum(1e-3 * abs(self.mean[end]), 0.1 * error), 1e-8 * span)
+        return bool(((self.lam_best == lam) & (gain > negligible) & (gain < np.inf)).any())
+
+    @cached_property
+    def _badness(self) -> np.ndarray:
         """The mean score, turned so that lower is better, and NaN is worst."""
         return np.where(
             np.isnan(self.mean), np.inf, -self.mean if self.greater_is_better else self.mean
         )
 
-    @cached_property
-    def index_best(self) -> int:
-        """Among equal scores, the largest λ wins."""
-        return self._largest_lam_within(0)
+    def _at_best(self, table: np.ndarray) -> np.ndarray:
+        return np.take_along_axis(table, np.asarray(self.index_best)[None], 0)[0]
 
-    @cached_property
-    def index_1se(self) -> int:
-        return self._largest_lam_within(np.nan_to_num(self.standard_error[self.index_best]))
-
-    @property
-    def lam_best(self) -> float:
-        return float(self.lams[self.index_best])
-
-    @property
-    def lam_1se(self) -> float:
-        """The largest λ whose mean score is within one standard error of the best."""
-        return float(self.lams[self.index_1se])
-
-    def improves_beyond(self, end: int) -> bool:
-        """Whether the best λ is the one at `end`, and the scores are still improving there."""
-        lam, best = self.lams[end], self.index_best
-        others = np.flatnonzero((self.lams != lam) & np.isfinite(self.badness))
-        if self.lams[best] != lam or lam in (0, np.inf) or not len(others):
-            return False
-        with np.errstate(divide="ignore"):
-            decades = abs(np.log10(self.lams[others] / lam))
-        gain = self.badness[others[abs(decades - 0.5).argmin()]] - self.badness[best]
-        negligible = min(1e-3 * abs(self.mean[best]), 0.1 * self.standard_error[best] or np.inf)
-        return bool(
-            gain > max(negligible, 1e-8 * (self.badness[others].max() - self.badness[best]))
-        )
-
-    def _largest_lam_within(self, margin: float) -> int:
-        return int(np.where(self.badness <= self.badness.min() + margin, self.lams, -1).argmax())
+    def _largest_lam_within(self, margin: Any) -> Any:
+        within = self._badness <= self._badness.min(0) + margin
+        return np.where(within.T, self.lams, -1).argmax(-1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -99,7 +108,10 @@ class CrossValidation(Curve):
     """Every combination of the values in `over`, with its scores."""
 
     def __repr__(self) -> str:
-        def describe(index: int) -> str:
+        def describe(index: Any) -> str:
+            if np.ndim(index):
+                lams = self.lams[index]
+                return f"{lams.min():.4g} to {lams.max():.4g} over {len(lams)} targets"
             score = f"{self.mean[index]:.5g} ± {self.standard_error[index]:.2g}"
             return f"{self.lams[index]:.4g}  ({self.metric} {score})"
 

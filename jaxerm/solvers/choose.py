@@ -168,16 +168,17 @@ def newton(batch: Batch) -> Lanes:
     )
 
 
-def lbfgs(batch: Batch, max_steps: int = 20_000) -> Lanes:
+def lbfgs(batch: Batch, max_steps: int | None = None) -> Lanes:
+    """`max_steps` is where it hands over to Newton's method, if that runs next."""
     (rows, columns), outputs = batch.data.shape, batch.shape[0]
     spectral = batch.smooth and columns < min(rows, LARGEST_MATRIX)
     leading = min(400 // outputs, 64, columns) if spectral and outputs <= 32 else 0
     stride = min(max(rows // max(6 * columns, 4000), 1), LARGEST_STRIDE) if spectral else 1
     grouping = _grouping(batch, 30 * batch.size + (outputs * (leading + 1)) ** 2 * bool(leading))
     return Lanes(
-        LBFGS(stride, spectral, leading),
+        LBFGS(stride, spectral, leading, defers=max_steps is not None),
         **grouping,
-        max_steps=max_steps,
+        max_steps=max_steps or 20_000,
         together=sizes().batches_algebra,
         refreshes_per_step=4,
     )

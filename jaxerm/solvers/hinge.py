@@ -42,7 +42,6 @@ class _Attempt(NamedTuple):
 
 
 class _State(NamedTuple):
-    position: Array
     attempt: _Attempt
     needs_attempt: Array
     gap: Array
@@ -61,6 +60,7 @@ class _Fixed(NamedTuple):
 class Hinge:
     working_rows: tuple[int, ...]
     """The sizes of the working sets to try, before using every row."""
+    judges_every_step: bool = False
     name: ClassVar[str] = "interior point"
 
     def begin(self, batch: Batch, start: Fit) -> tuple[_Fixed, _State]:
@@ -84,7 +84,7 @@ class Hinge:
         )
         results = Fit(points, jnp.ones_like(start.objective), status, start.steps)
         return _Fixed(objective, order), _State(
-            zero, attempt, jnp.bool_(True), zeros[0] + jnp.inf, results
+            attempt, jnp.bool_(True), zeros[0] + jnp.inf, results
         )
 
     def remaining(self, state: _State) -> Array:
@@ -92,7 +92,6 @@ class Hinge:
 
     def step(self, batch: Batch, fixed: _Fixed, state: _State) -> _State:
         position = (state.results.status[fixed.order] == RUNNING).argmax().astype(jnp.int32)
-        state = state._replace(position=position)
         lane = _Lane(batch, fixed, position, narrows=bool(self.working_rows))
         attempt = lax.cond(
             state.needs_attempt,
@@ -105,7 +104,16 @@ class Hinge:
         broke_down = ~jnp.isfinite(program.complementarity(iterate) + iterate.point.sum())
         iterate = select(broke_down, attempt.iterate, iterate)
         attempt = attempt._replace(iterate=iterate, steps=attempt.steps + 1)
-        return self._judge(batch, lane, state._replace(attempt=attempt), broke_down)
+        results = state.results._replace(steps=state.results.steps.at[lane.index].add(1))
+        state = state._replace(attempt=attempt, needs_attempt=jnp.bool_(False), results=results)
+        # Judging takes two more passes, so wait until it could decide something.
+        error = program.complementarity(iterate) / results.objective[lane.index]
+        worthwhile = (error < 10 * batch.tol) | (error < 1e-2) & (attempt.steps % 3 == 0)
+        unusual = broke_down | (attempt.steps >= _MOST_STEPS_ON_SOME_ROWS) | (batch.max_steps >= 0)
+        judge = partial(self._judge, batch, lane, broke_down)
+        return lax.cond(
+            worthwhile | unusual | self.judges_every_step, judge, lambda same: same, state
+        )
 
     def end(self, batch: Batch, fixed: _Fixed, state: _State, start: Fit) -> Fit:
         results, start = state.results, flatten_lanes(start)
@@ -165,15 +173,15 @@ class Hinge:
         )
         return narrow
 
-    def _judge(self, batch: Batch, lane: "_Lane", state: _State, broke_down: Array) -> _State:
+    def _judge(self, batch: Batch, lane: "_Lane", broke_down: Array, state: _State) -> _State:
         """Keep the lane's best point, and decide whether it or its attempt is over."""
         attempt, results, index = state.attempt, state.results, lane.index
         check = lane.check(attempt)
         improved = check.gap < state.gap
         gap = jnp.minimum(check.gap, state.gap)
-        near = check.complementarity < 1e-8
+        near = check.complementarity < jnp.maximum(1e-8, 1e-3 * check.gap)
         idle_checks = jnp.where(check.gap < 0.5 * state.gap, 0, attempt.idle_checks + near)
-        steps = results.steps[index] + 1
+        steps = results.steps[index]
         is_narrow = attempt.number < len(self.working_rows)
         exhausted = (
             broke_down
@@ -199,9 +207,7 @@ class Hinge:
             distances=jnp.where(missed & check.crossed, -1, attempt.distances),
         )
         results = jax.tree.map(lambda table, new: table.at[index].set(new), results, row)
-        return _State(
-            state.position, attempt, over | missed, jnp.where(over, jnp.inf, gap), results
-        )
+        return _State(attempt, over | missed, jnp.where(over, jnp.inf, gap), results)
 
 
 class _Check(NamedTuple):
@@ -279,30 +285,25 @@ class _Lane:
         shares = jnp.where(attempt.inside, iterate.share[:rows], attempt.held)
         rests = jnp.where(attempt.inside, iterate.rest[:rows], ~attempt.held)
 
-        def measure() -> _Check:
-            residuals, gradient = self.residuals(point), program.loss_gradient(iterate)
-            loss = self.weights @ jnp.maximum(residuals, 0)
-            slack = self.weights * jnp.where(residuals > 0, rests * residuals, -shares * residuals)
-            value = loss + strengths.value(point)
-            # The method closes the dual constraints as it goes; allow for what is still open.
-            excess = jnp.where(
-                (strengths.l2 == 0) & ~strengths.pinned,
-                gradient - jnp.clip(gradient, -strengths.l1, strengths.l1),
-                0,
-            )
-            gap = slack.sum() + penalised_gap(
-                strengths, point, loss - slack.sum(), gradient - excess
-            )
-            gap = jnp.minimum(abs(gap) + 4 * abs(excess) @ (abs(point) + 1), value)
-            magnitude = jnp.maximum(value, eps * self.loss_at_zero) + jnp.finfo(value.dtype).tiny
-            outside = jnp.where(attempt.inside, 0, slack)
-            return _Check(
-                point,
-                value,
-                gap / magnitude,
-                complementarity / magnitude,
-                outside.sum() / magnitude,
-                outside > 0,
-            )
-
-        return measure()
+        residuals, gradient = self.residuals(point), program.loss_gradient(iterate)
+        loss = self.weights @ jnp.maximum(residuals, 0)
+        slack = self.weights * jnp.where(residuals > 0, rests * residuals, -shares * residuals)
+        value = loss + strengths.value(point)
+        # The method closes the dual constraints as it goes; allow for what is still open.
+        excess = jnp.where(
+            (strengths.l2 == 0) & ~strengths.pinned,
+            gradient - jnp.clip(gradient, -strengths.l1, strengths.l1),
+            0,
+        )
+        gap = slack.sum() + penalised_gap(strengths, point, loss - slack.sum(), gradient - excess)
+        gap = jnp.minimum(abs(gap) + 4 * abs(excess) @ (abs(point) + 1), value)
+        magnitude = jnp.maximum(value, eps * self.loss_at_zero) + jnp.finfo(value.dtype).tiny
+        outside = jnp.where(attempt.inside, 0, slack)
+        return _Check(
+            point,
+            value,
+            gap / magnitude,
+            complementarity / magnitude,
+            outside.sum() / magnitude,
+            outside > 0,
+        )

@@ -73,7 +73,7 @@ class Program(NamedTuple):
         return self.widths @ (iterate.share * iterate.below + iterate.rest * iterate.above)
 
     def factorise(self, stiffness: Array, diagonal: Array, per_row: Array) -> tuple[Solve, Array]:
-        """A solver for diag(diagonal) + Σᵢ weightᵢ·stiffnessᵢ·xᵢxᵢᵀ; and `pull(per_row)`, from the same pass."""
+        """A solver for diag(diagonal) + the rows' stiffened Gram matrix, and `pull(per_row)`."""
         rows, columns = self.data.shape
         if columns > rows:
             table = jnp.pad(self.data.whole(self.frame), ((0, 0), (0, 1)), constant_values=1)
@@ -105,13 +105,11 @@ def _factorise_wide(table: Array, diagonal: Array, pinned: Array) -> Solve:
     free ones, and those that L1 has released) are solved for directly instead.
     """
     rows, size = table.shape
-    diagonal = jnp.where(pinned, jnp.inf, diagonal)
+    # When the free coefficients outnumber the rows, a slight ridge picks one step among equals.
+    is_crowded = ((diagonal == 0) & ~pinned).sum() > rows
+    diagonal = jnp.where(pinned, jnp.inf, jnp.maximum(diagonal, 1e-6 * is_crowded))
     direct = lax.top_k(-diagonal.astype(jnp.float32), min(rows + 1, size))[1]
-    inverse = (
-        (1 / jnp.maximum(diagonal, jnp.finfo(table.dtype).eps ** 0.5 * (diagonal == 0)))
-        .at[direct]
-        .set(0)
-    )
+    inverse = (1 / diagonal).at[direct].set(0)
     scaled, explicit = table * jnp.sqrt(inverse), table[:, direct]
     by_rows = _cholesky(scaled @ scaled.T + jnp.eye(rows, dtype=table.dtype))
     own = jnp.where(pinned, 1, diagonal)

@@ -57,6 +57,8 @@ class LBFGS:
     spectral: bool
     leading: int
     """How many leading directions get the true Hessian."""
+    defers: bool
+    """Whether Newton's method runs next, and can take over the lanes without a penalty."""
     name: ClassVar[str] = "L-BFGS"
     max_idle_steps: ClassVar[int] = 200
     inherits: ClassVar[bool] = False
@@ -165,7 +167,11 @@ class LBFGS:
         )
         # The decrement covers the intercept, which the gap takes to be exact.
         error = jnp.minimum(2 * gap + 10 * decrement, _UNCERTIFIED_MARGIN * decrements.max())
-        error = jnp.where((slope == 0).all(), 0, error)
+        error = jnp.where(
+            decrement <= eps**1.3 * lane.magnitude,
+            jnp.minimum(error, _UNCERTIFIED_MARGIN * decrement),
+            error,
+        )
         reach = jnp.linalg.norm(direction * setting.objective.extent)
         steady = lane.is_short(reach, memory.curvature.sum())
         certified = (error <= jnp.maximum(batch.tol, eps) * lane.magnitude) & (
@@ -173,15 +179,21 @@ class LBFGS:
         )
         reached = (batch.goal > 0) & (error <= batch.goal * lane.magnitude)
         converged = certified & (reached | (decrement <= (300 * eps) ** 2 * lane.magnitude))
-        separated = has_free_columns & (lane.value <= 1e-9 * lane.loss_at_zero)
-        has_no_zero = batch.members.loss.analytic and not batch.members.loss.quadratic
-        status = jnp.where(converged, Status.CONVERGED, RUNNING)
-        status = jnp.where(separated & has_no_zero, Status.UNBOUNDED, status)
+        # With no penalty at all, a loss that vanishes while the steps stay long has no minimiser.
+        unpenalised = (strengths.free | strengths.pinned).all() & has_free_columns
+        running_away = jnp.linalg.norm(direction) > 1e-3 * jnp.linalg.norm(lane.point)
+        separated = unpenalised & (abs(lane.value) <= 1e-12 * lane.loss_at_zero) & running_away
+        # Only a true Hessian shows whether just some rows are separated.
+        needs_newton = unpenalised & (self.defers and not batch.members.loss.quadratic)
+        status = jnp.where(
+            converged, jnp.where(needs_newton, Status.STALLED, Status.CONVERGED), RUNNING
+        )
+        status = jnp.where(separated & (not batch.members.loss.quadratic), Status.UNBOUNDED, status)
 
         improving = decrement < 0.5 * notes.lowest_decrement
         lowest = jnp.where(improving, decrement, notes.lowest_decrement)
         lane = lane.heading(direction, -2 * decrement)._replace(
-            certified=certified,
+            certified=certified & ~needs_newton,
             idle_steps=jnp.where(improving, 0, lane.idle_steps),
             status=status.astype(jnp.int32),
             notes=notes._replace(

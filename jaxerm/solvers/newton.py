@@ -49,7 +49,7 @@ class Newton:
             may_sample=jnp.bool_(self.stride > 1),
             sampled=no,
             jitter=zero + max(4 * size**0.5 * eps, eps**0.85),
-            damping=zero,
+            stiffening=zero,
             decrement=zero + jnp.inf,
             reach=zero + jnp.inf,
             runaway_steps=jnp.int32(0),
@@ -81,16 +81,16 @@ class Newton:
         outdated = stale & (not setting.batch.members.loss.quadratic)
         outdated |= accepted & (notes.age >= _NEVER)
 
-        # Damp by the curvature that would have given the step the length that was accepted.
-        squared_length = lane.moved @ lane.moved
-        natural = -lane.slope * lane.length / jnp.where(squared_length > 0, squared_length, jnp.inf)
-        too_long = (lane.length < 0.05) & (notes.age == 0) & ~notes.sampled
-        damping = jnp.where(too_long, natural, notes.damping * jnp.where(lane.length == 1, 0.2, 2))
+        # Steps that a true Hessian makes far too long are a sign of rows without curvature.
+        too_long = (lane.length < 0.1) & (notes.age == 0) & ~notes.sampled
+        eased = notes.stiffening * jnp.where(lane.length == 1, 0.3, 2)
+        stiffening = jnp.minimum(jnp.where(too_long & (eased == 0), 0.1, eased), 1)
+        outdated |= accepted & (stiffening > 0)
         notes = notes._replace(
             age=jnp.where(jnp.isinf(lane.value), _NEVER, notes.age + accepted),
             overshot=jnp.where(accepted, lane.length < 1, notes.overshot),
             may_sample=notes.may_sample & ~misled,
-            damping=jnp.where(accepted, damping, notes.damping),
+            stiffening=jnp.where(accepted, stiffening, notes.stiffening),
         )
         return lane._replace(notes=notes, needs_curvature=outdated)
 
@@ -100,7 +100,7 @@ class Newton:
         rows = (
             (loss.weights, None) if sample is None else sample.rows(loss.weights, ~notes.may_sample)
         )
-        hessian = loss.hessian(lane.point, rows)
+        hessian = loss.hessian(lane.point, rows, stiffening=notes.stiffening)
         if setting.batch.members.loss.targets == "classes":
             hessian += _class_shift_curvature(setting.batch, lane, hessian)
         notes = notes._replace(
@@ -128,6 +128,7 @@ class Newton:
         will_do = (reach <= 0.5 * lanes.magnitude) & (notes.decrement > LOCAL * lanes.magnitude)
         borrows = alike & (close & (notes.age > 1) | (close | will_do) & lanes.needs_curvature)
         borrows &= notes.may_sample | ~notes.sampled[lender]
+        borrows &= (notes.stiffening == 0) & (notes.stiffening[lender] == 0)
         # At a cold start any member's Hessian is a fair guess, unless it has to be exact.
         anyones = len(batch.members.weights) == 1 if quadratic else len(batch.members.y) == 1
         borrows |= notes.may_borrow & lanes.needs_curvature & (alike | anyones)
@@ -157,7 +158,7 @@ class Newton:
         quadratic, evaluated = batch.members.loss.quadratic, jnp.isfinite(lane.value)
         hessian = memory if quadratic or self.patience == 0 else _bfgs_update(memory, lane)
         curvature, jitter = _score_curvature(batch, hessian), _jitter(lane, hessian)
-        damping = notes.damping + (0 if quadratic else _leash(lane, hessian, curvature, extent))
+        damping = _leash(lane, hessian, curvature, extent) * (not quadratic)
         model = active_set.Model(
             lane.point, lane.gradient, hessian, jitter + damping, lane.strengths
         )
@@ -166,7 +167,11 @@ class Newton:
         direction = target - lane.point
         reach = jnp.linalg.norm(direction if quadratic else direction * extent)
         step = Step(
-            decrement, reach, curvature, exact & ~damping.any(), jitter * direction @ direction
+            decrement,
+            reach,
+            curvature,
+            exact & ~damping.any() & (notes.stiffening == 0),
+            jitter * direction @ direction,
         )
         verdict = assess(batch, lane, step, self.patience)
 
@@ -176,21 +181,21 @@ class Newton:
         )
         # BFGS updates can spoil a Hessian; one that is new and still singular needs more jitter.
         singular, updated = ~jnp.isfinite(decrement), evaluated & (notes.age > 0) & (not quadratic)
-        overdamped = verdict.small & (notes.damping > 0)
+        too_stiff = verdict.small & (notes.stiffening > 0)
         retry = lane._replace(
             moved=onward.moved,
-            needs_curvature=verdict.outdated | singular & updated,
+            needs_curvature=verdict.outdated | too_stiff | singular & updated,
             notes=notes._replace(
                 may_sample=notes.may_sample & ~verdict.sample_failed,
                 jitter=notes.jitter * jnp.where(singular & ~updated, 16, 1),
-                damping=jnp.where(overdamped, 0, notes.damping),
+                stiffening=jnp.where(too_stiff, 0, notes.stiffening),
             ),
         )
         hopeless = singular & (notes.jitter > 1e3) | (notes.blind_steps > self.max_idle_steps)
         status = jnp.where(hopeless, Status.STALLED, RUNNING)
         status = jnp.where(verdict.converged, Status.CONVERGED, status)
         status = jnp.where(verdict.unbounded, Status.UNBOUNDED, status)
-        lane = select(verdict.outdated | singular | overdamped, retry, onward)
+        lane = select(verdict.outdated | singular | too_stiff, retry, onward)
         return lane._replace(status=status.astype(jnp.int32)), hessian
 
 

@@ -31,8 +31,8 @@ class Notes(NamedTuple):
     """Whether the last step had to be shortened."""
     jitter: Array
     """Relative damping that lets a singular Hessian be factorised."""
-    damping: Array
-    """Damping that holds back directions whose steps proved far too long."""
+    stiffening: Array
+    """See `MemberLoss.hessian`. It rises when steps prove far too long, and fades otherwise."""
     decrement: Array
     reach: Array
     runaway_steps: Array

@@ -127,7 +127,13 @@ def _mean_target(batch: Batch, loss: Loss, y: Array, weights: Array) -> tuple[Ar
 def total_loss(
     batch: Batch, loss: Loss, scores: Array, weights: Array, y: Array, offset: Array | None
 ) -> Array:
-    """Σᵢ weightᵢ·loss(scoreᵢ + offsetᵢ, yᵢ), for scores of shape (outputs, rows)."""
+    return row_losses(batch, loss, scores, weights, y, offset).sum()
+
+
+def row_losses(
+    batch: Batch, loss: Loss, scores: Array, weights: Array, y: Array, offset: Array | None
+) -> Array:
+    """weightᵢ·loss(scoreᵢ + offsetᵢ, yᵢ), for scores of shape (outputs, rows)."""
     chex.assert_shape(scores, (batch.shape[0], len(weights)))
     # A row without weight may overflow, and 0 × NaN would spoil the gradient.
     scores = jnp.where(weights > 0, scores if offset is None else scores + offset.T, 0)
@@ -135,7 +141,7 @@ def total_loss(
     def one(score: Array, target: Array) -> Array:
         return jnp.sum(loss(score if batch.outputs else score[0], target)).astype(score.dtype)
 
-    return jnp.where(weights > 0, weights * jax.vmap(one, (1, 0))(scores, y), 0).sum()
+    return jnp.where(weights > 0, weights * jax.vmap(one, (1, 0))(scores, y), 0)
 
 
 class MemberLoss:
@@ -174,14 +180,36 @@ class MemberLoss:
         )
         return value, pull_back(gradient)[0]
 
-    def hessian(self, point: Array, rows: Weighted, basis: Array | None = None) -> Array:
-        """The Hessian summed over `rows`; with `basis`, for those combinations of columns."""
+    def hessian(
+        self,
+        point: Array,
+        rows: Weighted,
+        basis: Array | None = None,
+        stiffening: Array | None = None,
+    ) -> Array:
+        """The Hessian summed over `rows`; with `basis`, for those combinations of columns.
+
+        `stiffening` adds that share of each row's slope² / (2·loss): the curvature of a parabola
+        that reaches zero loss. It is what rows on a straight stretch of the loss lack.
+        """
         outputs = self.batch.shape[0]
         width = self.batch.shape[1] if basis is None else basis.shape[1] + 1
         upper = np.triu_indices(outputs)
 
         def sums(block: Block, weights: Array, per_row: list[Array]) -> tuple[Array, Array]:
-            curvature = self._curvature(self._scores(block, point), weights, per_row)
+            scores = self._scores(block, point)
+            curvature = self._curvature(scores, weights, per_row)
+            if stiffening is not None:
+                losses, pull_back = jax.vjp(
+                    lambda scores: row_losses(self.batch, self.loss, scores, weights, *per_row),
+                    scores,
+                )
+                (slopes,) = pull_back(jnp.ones_like(losses))
+                curvature += (
+                    stiffening
+                    * jnp.nan_to_num(slopes / (2 * abs(losses)), posinf=0, neginf=0)
+                    * slopes[:, None]
+                )
             # Ignoring negative curvature keeps a non-convex loss's steps downhill.
             curvature = jnp.maximum(curvature[0], 0) if outputs == 1 else curvature[upper]
             block = block if basis is None else block.project(basis)

@@ -89,15 +89,15 @@ class SVD:
 
 
 @jax.jit
-def held_out_losses(batch: Batch, X: Array, targets: Array, shares: Array) -> tuple[Array, Array]:
-    """Each λ's mean loss on other rows for each target, without forming any coefficients.
+def held_out_losses(batch: Batch, X: Array, numbers: Array, shares: Array) -> tuple[Array, Array]:
+    """Each λ's mean loss for each target on the rows `numbers`, which `X` holds.
 
-    Also says whether the decomposition can be relied on. All targets share the grid.
+    No coefficients are formed. Also says whether the decomposition can be relied on.
     """
     factors = factorise(batch)
     design = factors.design
     rows = (X.astype(shares.dtype) - design.frame.centre) / design.frame.scale @ factors.basis.T
-    centred = targets - design.y_mean[:, None]
+    centred = batch.least_squares_targets[:, numbers] - design.y_mean[:, None]
 
     def losses(lam: Array) -> Array:
         return (

@@ -1,5 +1,7 @@
 """The automatic solvers, for picking by name. They centre and rescale X internally."""
 
+import dataclasses
+
 from jaxerm.data.device import LARGEST_MATRIX
 from jaxerm.pytree import pytree
 from jaxerm.solvers import choose, svd
@@ -34,7 +36,7 @@ class InteriorPoint(NamedSolver):
 
     def stages(self, batch: Batch) -> tuple[Solver, ...]:
         _require(self, batch.members.loss.kinked, "the hinge loss", "Newton()")
-        return (choose.interior_point(batch),)
+        return (dataclasses.replace(choose.interior_point(batch), judges_every_step=True),)
 
 
 @pytree
