@@ -1,8 +1,9 @@
 """Empirical risk minimisation on JAX: fast λ sweeps and cross-validation for any smooth loss."""
 
-from jaxerm import losses, metrics, models, penalties, plot
+from jaxerm import losses, metrics, models, penalties, plot, solvers
 from jaxerm.fitting.evaluate import duality_gap, risk
 from jaxerm.fitting.solve import solve, sweep
+from jaxerm.fitting.trajectory import Trajectory, trajectory
 from jaxerm.metrics import Metric
 from jaxerm.problem import Problem
 from jaxerm.selection.cross_validation import CrossValidationWarning, cross_validate
@@ -18,6 +19,7 @@ __all__ = [
     "Problem",
     "Solution",
     "Status",
+    "Trajectory",
     "cross_validate",
     "duality_gap",
     "losses",
@@ -27,5 +29,7 @@ __all__ = [
     "plot",
     "risk",
     "solve",
+    "solvers",
     "sweep",
+    "trajectory",
 ]

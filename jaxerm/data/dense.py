@@ -80,6 +80,8 @@ class Dense:
     values: Array
     near_origin: bool = static(default=False)
     """Whether X was already shifted, so that products with it lose no digits."""
+    one_block: bool = static(default=False)
+    """Whether to visit all rows at once wherever that needs no copy of them."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -118,6 +120,8 @@ class Dense:
         """
         rows, columns = self.shape
         length = block_rows(rows, max(columns, scratch))
+        if self.one_block and frame is subset is None and self.values.dtype == weights.dtype:
+            length = rows
 
         @jax.jit  # traced once, for both the result's shape and the loop
         def visit(index: Array) -> Any:
