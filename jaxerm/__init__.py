@@ -1,9 +1,10 @@
 """Empirical risk minimisation on JAX: fast λ sweeps and cross-validation for any smooth loss."""
 
-from jaxerm import losses, metrics, models, penalties, plot, theory
+from jaxerm import losses, metrics, models, penalties, plot, solvers, theory
 from jaxerm.fitting.evaluate import duality_gap, risk
 from jaxerm.fitting.margin import MaxMargin, max_margin
 from jaxerm.fitting.solve import solve, sweep
+from jaxerm.fitting.trajectory import Trajectory, trajectory
 from jaxerm.metrics import Metric
 from jaxerm.problem import Problem
 from jaxerm.selection.cross_validation import CrossValidationWarning, cross_validate
@@ -20,6 +21,7 @@ __all__ = [
     "Problem",
     "Solution",
     "Status",
+    "Trajectory",
     "cross_validate",
     "duality_gap",
     "losses",
@@ -30,6 +32,8 @@ __all__ = [
     "plot",
     "risk",
     "solve",
+    "solvers",
     "sweep",
     "theory",
+    "trajectory",
 ]

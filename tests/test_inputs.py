@@ -1,5 +1,6 @@
 """Data as users hold it gives the same fit; bad data gets an error that locates it."""
 
+import itertools
 import pickle
 
 import jax
@@ -67,6 +68,7 @@ def test_jax_arrays_come_back_as_jax_arrays_and_survive(toy):
     fit = solve(Problem(X, toy.y, squared))
     assert isinstance(fit.coef, jax.Array)
     assert_array_equal(X, toy.X.astype("f4"))
+    assert type(fit.predict(toy.X)) is np.ndarray
 
 
 @pytest.mark.parametrize(
@@ -92,6 +94,32 @@ def test_columns_are_matched_by_name(toy):
         fit.predict(toy.X[:, :2])
     with pytest.raises(ValueError, match=r"NaN.*row 4"):
         fit.predict(spoiled(toy.X, (4, 1), np.nan))
+
+
+def test_default_column_labels_and_single_rows_are_matched_too(toy):
+    frame = pd.DataFrame(toy.X)
+    fit = solve(Problem(frame, toy.y, squared))
+    assert_allclose(fit.predict(frame[[2, 1, 0]]), fit.predict(toy.X))
+    assert_allclose(fit.predict(frame.iloc[7][::-1]), fit.predict(toy.X)[7])
+    assert_allclose(fit.predict(toy.X, offset=toy.s[:, None]), fit.predict(toy.X) + toy.s)
+
+
+def test_a_column_of_labels_scores_like_a_vector(toy):
+    vector, column = (Problem(toy.X, y, logistic) for y in (toy.c, toy.c[:, None]))
+    expected = np.mean(solve(vector).predict_labels(toy.X) == toy.c)
+    for fitted, scored in itertools.product((vector, column), repeat=2):
+        assert_allclose(erm.risk(scored, solve(fitted), erm.metrics.accuracy), expected)
+        assert_allclose(erm.risk(scored, solve(fitted), erm.losses.zero_one), 1 - expected)
+
+
+def test_risk_refuses_data_that_does_not_suit_the_solution(toy):
+    problem = Problem(toy.X, toy.c, logistic)
+    with pytest.raises(ValueError, match="score of shape"):
+        erm.risk(problem.replace(y=toy.X > 0), solve(problem))
+    with pytest.raises(ValueError, match="infinity at row 1"):
+        erm.risk(
+            problem.replace(X=spoiled(toy.X, (1, 1), np.inf)), solve(problem), erm.losses.zero_one
+        )
 
 
 def spoiled(array, place, value):

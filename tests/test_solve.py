@@ -1,5 +1,7 @@
 """Single fits against closed forms, published values and a conic solver."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -179,9 +181,9 @@ def huber(score, target, delta):
     return jnp.where(size < delta, 0.5 * (score - target) ** 2, delta * (size - 0.5 * delta))
 
 
-@pytest.mark.parametrize("scale", [1, 1e4])
-def test_a_users_loss_that_is_straight_at_the_start(toy, scale):
-    y, delta = 1e4 + scale * toy.y, 0.05 * scale
+@pytest.mark.parametrize(("scale", "delta"), [(1, 0.05), (1e4, 500.0), (1e5, 1.35)])
+def test_a_users_loss_that_is_mostly_straight(toy, scale, delta):
+    y = 1e4 + scale * toy.y
     fit = solve(Problem(toy.X, y, jax.tree_util.Partial(huber, delta=delta)))
     A = np.c_[toy.X, np.ones(200)]
     residuals = A @ np.r_[fit.coef, fit.intercept] - y
@@ -220,6 +222,26 @@ def test_a_loss_whose_closure_changed_is_not_stale(toy):
     before = solve(Problem(toy.X, toy.y, shifted))
     shift = 5.0
     assert_allclose(solve(Problem(toy.X, toy.y, shifted)).intercept, before.intercept + 5)
+
+
+def test_a_fresh_copy_of_a_loss_does_not_recompile(toy, compilations):
+    def fit(delta):
+        return solve(
+            Problem(
+                toy.X, toy.y, functools.partial(lambda z, y, delta: huber(z, y, delta), delta=delta)
+            )
+        )
+
+    first = fit(0.05)
+    compilations.clear()
+    assert fit(0.1).objective > first.objective
+    assert compilations == []
+
+
+def test_one_score_against_a_row_of_facts(toy):
+    facts = np.c_[toy.c, np.ones(200)]
+    fit = solve(Problem(toy.X, facts, lambda z, t: t[1] * jax.nn.softplus(z) - t[0] * z))
+    assert_allclose(fit.coef, solve(Problem(toy.X, toy.c, logistic)).coef)
 
 
 def test_a_users_vector_loss(toy):

@@ -120,6 +120,25 @@ def test_more_columns_than_rows(penalty):
     assert np.count_nonzero(path.coef[-1]) <= 40 if penalty.l1_ratio else path.coef[-1].all()
 
 
+def test_separation_among_many_columns():
+    X, y = awkward("plain", "logistic", 40, 500, seed=0)
+    factors = np.r_[0, np.ones(499)]
+    # The penalised columns separate the classes too, but cannot run away.
+    path = sweep(Problem(1e3 * X, y, logistic, L2(factors)), np.geomspace(1e10, 1e-6, 20))
+    assert path.converged.all()
+    X[:, 0] = np.arange(40) == y.argmax()
+    with pytest.warns(erm.ConvergenceWarning, match="separation"):
+        path = sweep(Problem(X, y, logistic, L2(factors)), np.geomspace(1, 0.01, 20))
+    assert (path.status == erm.Status.UNBOUNDED).all()
+
+
+def test_unpenalised_separation_among_many_columns():
+    X, y = awkward("plain", "logistic", 3000, 410, seed=0)
+    X[:, 5] = np.arange(3000) == y.argmax()
+    with pytest.warns(erm.ConvergenceWarning, match="separation"):
+        assert solve(Problem(X, y, logistic)).status is erm.Status.UNBOUNDED
+
+
 def test_softmax_with_many_coefficients():
     X, y = load_digits(return_X_y=True)
     fit = solve(Problem(X, y, softmax), 1e-2)

@@ -40,6 +40,12 @@ def test_closed_over_data_is_centred_before_it_is_rounded(toy):
     assert_allclose(fits.coef[1], solve(problem, 0.1).coef, rtol=1e-4)
 
 
+def test_a_closed_over_target_is_centred_too(toy):
+    fit = jax.jit(lambda lam: solve(Problem(toy.X, toy.y + 1e8, squared), lam))(0.0)
+    assert_allclose(fit.coef, [0.9910, -2.0096, 0.5053], atol=1e-4)
+    assert_allclose(fit.intercept, 1e8)
+
+
 @pytest.mark.parametrize(("loss", "target"), [(squared, "y"), (logistic, "c")])
 def test_each_lane_has_its_own_status(toy, x64, loss, target):
     y, ones = 1.0 * getattr(toy, target), np.ones(200)

@@ -8,6 +8,7 @@ from jaxerm.pytree import Array, pytree, static
 class Dense(Rows):
     values: Array
     near_origin: bool = static(default=False)
+    one_block: bool = static(default=False)
 
     @property
     def shape(self) -> tuple[int, int]:

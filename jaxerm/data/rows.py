@@ -50,8 +50,11 @@ class Window(NamedTuple):
 class Rows:
     """X as given. Blocks are cast, shifted and scaled as they are read, so X is never copied."""
 
+    values: Array
     near_origin: bool
     """Whether products with X as stored lose no digits, so that it need not be shifted."""
+    one_block: bool
+    """Whether to visit all rows at once wherever that needs no copy of them."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -63,6 +66,9 @@ class Rows:
 
     def row(self, index: Array) -> Array:
         return self.read(Window(jnp.reshape(index, 1), True, is_run=True))[0]
+
+    def rows_at(self, numbers: Array) -> Array:
+        return self.read(Window(numbers, True, is_run=False))
 
     def whole(self, frame: Frame) -> Array:
         """All of X in `frame`, for the methods that factorise it."""
@@ -86,6 +92,8 @@ class Rows:
         for each row, and `add` replaces addition as the way to combine two results.
         """
         length = block_rows(self.shape[0], max(self.shape[1], scratch))
+        if self.one_block and frame is subset is None and self.values.dtype == weights.dtype:
+            length = self.shape[0]
 
         @jax.jit  # traced once, for both the result's shape and the loop
         def visit(index: Array) -> Any:

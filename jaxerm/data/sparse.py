@@ -23,7 +23,8 @@ class Sparse(Rows):
     """Where each row's entries begin, and where the last one's end."""
     width: int = static()
     longest_row: int = static()
-    near_origin = False
+    near_origin: bool = static(default=False)
+    one_block: bool = static(default=False)
 
     @classmethod
     def from_csr(cls, matrix: Any) -> "Sparse":
@@ -54,7 +55,7 @@ class Sparse(Rows):
         subset: Subset | None = None,
         **options: Any,
     ) -> Any:
-        if self.width < LARGEST_MATRIX:
+        if self.width < LARGEST_MATRIX and not self.one_block:
             return super().sum_blocks(function, frame, weights, per_row, subset=subset, **options)
         if subset is not None:
             positions = jnp.arange(len(weights))
