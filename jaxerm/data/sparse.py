@@ -29,8 +29,10 @@ class Sparse(Rows):
     @classmethod
     def from_csr(cls, matrix: Any) -> "Sparse":
         lengths = matrix.indptr[1:] - matrix.indptr[:-1]
-        arrays = matrix.data, matrix.indices, matrix.tocoo().row, matrix.indptr
-        return cls(*jax.device_put(arrays), matrix.shape[1], int(lengths.max()))
+        values, columns, rows, starts = jax.device_put(
+            (matrix.data, matrix.indices, matrix.tocoo().row, matrix.indptr)
+        )
+        return cls(values, columns, rows, starts, matrix.shape[1], int(lengths.max()))
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -70,7 +70,7 @@ def check_trainable(problem: Problem) -> None:
         )
 
 
-def check_values(problem: Problem, outputs: int | None, to_fit: bool) -> None:
+def check_values(problem: Problem, to_fit: bool, outputs: int | None = None) -> None:
     """Everything but X, which is checked by the first pass over it: see `explain_columns`."""
     require_finite(problem.y, "y")
     live: Array = slice(None)

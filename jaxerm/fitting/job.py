@@ -185,7 +185,7 @@ def open_job(
     else:
         checks.check_scores(shape.score_shape, fitted.coef.shape[2:])
     if plain:
-        checks.check_values(problem, shape.outputs, to_fit=fitted is None)
+        checks.check_values(problem, to_fit=fitted is None, outputs=shape.outputs)
 
     result_dtype = placement.result_dtype(problem, plain)
     tol = _setting(tol, "tol", 1e-4 if result_dtype == SINGLE else 1e-6)

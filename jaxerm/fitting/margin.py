@@ -75,16 +75,16 @@ def max_margin(X: Any, y: Any) -> MaxMargin:
             model.coef.dtype
         )
         coef, closeness = model.coef * stretch, 1e-5 if model.coef.dtype == np.float64 else 1e-2
-        fields = {field.name: getattr(model, field.name) for field in dataclasses.fields(Solution)}
+        model = dataclasses.replace(
+            model,
+            coef=coef,
+            intercept=model.intercept * stretch,
+            lam=xp.zeros_like(stretch)[()],
+            objective=0.5 * xp.square(coef).sum(),
+            status=Status(int(status)) if job.plain else status,
+        )
         result = MaxMargin(
-            **fields
-            | {
-                "coef": coef,
-                "intercept": model.intercept * stretch,
-                "lam": xp.zeros_like(stretch)[()],
-                "objective": 0.5 * xp.square(coef).sum(),
-                "status": Status(int(status)) if job.plain else status,
-            },
+            **vars(model),
             margin=2 / xp.linalg.norm(coef),
             is_support=margins * stretch <= 1 + closeness,
         )

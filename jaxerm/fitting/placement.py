@@ -42,7 +42,11 @@ def needs_double(problem: Problem, tol: Any) -> bool:
         return True
     if problem.loss.quadratic or problem.loss.kinked:
         return True
-    reals = [np.asarray(values, float) for values in (problem.y, problem.offset) if np.ndim(values)]
+    reals = [
+        np.asarray(values, float)
+        for values in (problem.y, problem.offset)
+        if values is not None and values.ndim
+    ]
     return problem.loss.targets == "any" and any(
         abs(values).max() > 30 * values.std() for values in reals
     )

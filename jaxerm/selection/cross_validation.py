@@ -78,7 +78,7 @@ def cross_validate(
         problems = [with_hyperparameters(problem, values) for values in settings]
         for candidate in problems if over else ():
             checks.check_structure(candidate)
-            checks.check_values(candidate, job.layout.outputs, to_fit=True)
+            checks.check_values(candidate, to_fit=True)
 
         attempt = _try_each_target if per_target else partial(_try_grid, keep=keep_path)
         curves: list[tuple[dict[str, Any], Curve]] = []
