@@ -64,5 +64,6 @@ def softmax(z, y):
 LOSSES = {
     "squared": lambda z, y: (z - y) ** 2 / 2,
     "logistic": lambda z, y: np.log1p(np.exp(-np.abs(z))) + np.maximum(z, 0) - y * z,
+    "hinge": lambda z, y: np.maximum(1 - (2 * y - 1) * z, 0),
     "softmax": softmax,
 }

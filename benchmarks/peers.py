@@ -73,6 +73,25 @@ def sklearn_gram(job, solver):
     return fit
 
 
+def sklearn_svm(job, solver):
+    from scipy.sparse import csr_array
+    from sklearn.svm import SVC, LinearSVC
+
+    def fit(X, y, lams, tol):
+        X = csr_array(X) if np.mean(X[:100] != 0) < 0.2 else X
+        models = [
+            SVC(kernel="linear", C=C, tol=tol, cache_size=2000)
+            if solver == "libsvm"
+            # LIBLINEAR penalises the intercept, less so the larger its column is.
+            else LinearSVC(loss="hinge", C=C, tol=tol, intercept_scaling=10, max_iter=10_000)
+            for C in 1 / (len(y) * lams)
+        ]
+        coef = [csr_array(model.fit(X, y).coef_).toarray() for model in models]
+        return np.array(coef), np.array([model.intercept_ for model in models])
+
+    return fit
+
+
 def adelie(job):
     import adelie as ad
     from threadpoolctl import threadpool_limits
@@ -125,6 +144,8 @@ def sklearn(setup, solver, *solves, loosest=1e-2):
     return {f"sklearn {solver}": Peer(partial(setup, solver=solver), solves, loosest)}
 
 
+SMOOTH = ("squared *", "logistic *", "softmax *")
+
 # The likely fastest come first, so that they cut the others short.
 PEERS = {
     **sklearn(sklearn_gram, "ridge", "squared l2 *"),
@@ -135,8 +156,10 @@ PEERS = {
     **sklearn(sklearn_logistic, "newton-cg", "logistic l2 *", "softmax l2 *"),
     **sklearn(sklearn_logistic, "lbfgs", "logistic l2 *", "softmax l2 *"),
     **sklearn(sklearn_logistic, "liblinear", "logistic * one"),
-    "glmnet": Peer(None, ("*",), 1e-5, "glmnet"),
-    "adelie": Peer(adelie, ("*",), 1e-3, "adelie", "F"),
+    **sklearn(sklearn_svm, "libsvm", "hinge l2 one", loosest=0.1),
+    **sklearn(sklearn_svm, "liblinear hinge", "hinge l2 sweep", loosest=0.1),
+    "glmnet": Peer(None, SMOOTH, 1e-5, "glmnet"),
+    "adelie": Peer(adelie, SMOOTH, 1e-3, "adelie", "F"),
     "skglm": Peer(skglm, ("logistic l1 *",), 1e-3, "skglm", "F"),
 }
 
@@ -147,4 +170,6 @@ REFERENCES = {
     "logistic l2": ("sklearn newton-cholesky", 1e-8),
     "logistic l1": ("sklearn newton-cd-gram", 1e-8),
     "softmax l2": ("sklearn newton-cg", 1e-7),
+    # No peer solves these tightly in reasonable time; jaxerm's duality gap vouches for its answer.
+    "hinge l2": ("jaxerm", 1e-10),
 }

@@ -13,6 +13,7 @@ from .peers import PEERS, REFERENCES
 
 HERE = Path(__file__).parent
 ACCURACY = 1e-6
+SLOW = 60  # seconds, after which a peer that is still far off gets no tighter tolerance
 PATIENCE = 600  # seconds that a call may take when there is no time to beat
 REPEAT_SECONDS, REPEAT_CALLS = 2, 200  # a warm time is the best call, repeating until either is met
 
@@ -29,7 +30,7 @@ class Race:
 
     def reference(self):
         name, tol = REFERENCES[f"{self.job.loss} {self.job.penalty}"]
-        with self.entrant(name) as (_, call):
+        with self.entrant(name, self.interpreters["scikit-learn"]) as (_, call):
             call(tol, len(self.job.lams), None)
         return self.objectives(len(self.job.lams))
 
@@ -122,7 +123,7 @@ class Race:
                 if error <= ACCURACY:
                     seconds = self.warm(call, tol, [seconds], to_beat)
                     return result | {"tol": tol, "seconds": seconds}
-                if tol < 1e-15:
+                if tol < 1e-15 or (seconds > SLOW and error > 100 * ACCURACY):
                     break
                 # Rungs are half a decade apart. The error falls no faster than tol², which says how
                 # many can be skipped; a tolerance that changed nothing is far from binding.

@@ -36,9 +36,9 @@ def jaxerm(job):
         elif job.vmap:
             fits = [batched(problem, lams)]
         elif len(lams) == 1:
-            fits = [erm.solve(problem, float(lams[0]))]
+            fits = [erm.solve(problem, float(lams[0]), tol=tol or None)]
         else:
-            fits = [erm.sweep(problem, lams)]
+            fits = [erm.sweep(problem, lams, tol=tol or None)]
         return [(np.asarray(fit.coef), np.asarray(fit.intercept)) for fit in fits]
 
     return run

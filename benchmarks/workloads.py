@@ -120,6 +120,8 @@ WORKLOADS = {
     "fashion-one": Workload(fashion, "softmax", "l2", one(1e-3), 4),
     "fashion-path": Workload(fashion, "softmax", "l2", grid(1e-1, 1e-4, 20), 5, like="fashion-one"),
     "cancer-one": Workload(CANCER, "logistic", "l2", one(1e-2), 1.5),
+    "a9a-hinge-one": Workload(partial(libsvm, "a9a"), "hinge", "l2", one(1e-3), 100),
+    "tall-hinge": Workload(tall, "hinge", "l2", grid(1e-1, 1e-5, 20), 10),
 }
 for name, raw, loss in [
     ("a9a", partial(libsvm, "a9a"), "logistic"),

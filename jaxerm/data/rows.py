@@ -119,6 +119,8 @@ class Rows:
         def visit(index: Array, result: Array) -> Array:
             window = self._window(index, length, subset)
             values = function(self._block(window, frame, dtype))
+            if window.is_run:
+                return lax.dynamic_update_slice_in_dim(result, values, window.numbers[0], 0)
             return result.at[jnp.where(window.live, window.numbers, rows)].set(values, mode="drop")
 
         return self._loop(length, subset, visit, jnp.zeros(rows, dtype))

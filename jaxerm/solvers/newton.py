@@ -156,7 +156,9 @@ class Newton:
     def direct(self, setting: Setting, lane: Lane, memory: Array) -> tuple[Lane, Array]:
         batch, notes, extent = setting.batch, lane.notes, setting.objective.extent
         quadratic, evaluated = batch.members.loss.quadratic, jnp.isfinite(lane.value)
-        hessian = memory if quadratic or self.patience == 0 else _bfgs_update(memory, lane)
+        hessian = memory
+        if self.patience and not quadratic:
+            hessian = lax.cond(lane.moved.any(), _bfgs_update, lambda same, _: same, memory, lane)
         curvature, jitter = _score_curvature(batch, hessian), _jitter(lane, hessian)
         damping = _leash(lane, hessian, curvature, extent) * (not quadratic)
         model = active_set.Model(
@@ -188,7 +190,8 @@ class Newton:
             notes=notes._replace(
                 may_sample=notes.may_sample & ~verdict.sample_failed,
                 jitter=notes.jitter * jnp.where(singular & ~updated, 16, 1),
-                stiffening=jnp.where(too_stiff, 0, notes.stiffening),
+                stiffening=jnp.where(too_stiff, 0.03 * (notes.stiffening > 1e-4), 1)
+                * notes.stiffening,
             ),
         )
         hopeless = singular & (notes.jitter > 1e3) | (notes.blind_steps > self.max_idle_steps)
