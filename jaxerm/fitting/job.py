@@ -71,7 +71,8 @@ class Job:
 
     def summarised(self, lams: Array) -> "Job":
         """This job, holding its Gram matrix if a plain call is going to need it."""
-        if self.plain and self.batch.summary is None and uses_gram(self.with_lams(lams)):
+        may_need = self.plain and self.batch.summary is None and self.problem.loss.quadratic
+        if may_need and uses_gram(self.with_lams(lams)):
             return self.with_summary(self.summarise(np.arange(len(self.problem.y))))
         return self
 

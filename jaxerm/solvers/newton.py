@@ -103,6 +103,8 @@ class Newton:
         hessian = loss.hessian(lane.point, rows, stiffening=notes.stiffening)
         if setting.batch.members.loss.targets == "classes":
             hessian += _class_shift_curvature(setting.batch, lane, hessian)
+        if self.patience == 0 and setting.batch.members.loss.analytic:
+            hessian *= _flattening(lane)
         notes = notes._replace(
             age=jnp.int32(0), sampled=notes.may_sample, may_borrow=jnp.bool_(False)
         )
@@ -200,6 +202,13 @@ class Newton:
         status = jnp.where(verdict.unbounded, Status.UNBOUNDED, status)
         lane = select(verdict.outdated | singular | too_stiff, retry, onward)
         return lane._replace(status=status.astype(jnp.int32)), hessian
+
+
+def _flattening(lane: Lane) -> Array:
+    """Far from the minimum, expect the loss to flatten along a step as it did along the last."""
+    seen = lane.moved @ (lane.gradient_change + lane.strengths.l2 * lane.moved) / -lane.slope
+    is_far = (lane.notes.decrement > NEARBY * lane.magnitude) & (lane.length == 1)
+    return jnp.where(is_far & (seen > 0.5), jnp.minimum(seen, 1), 1)
 
 
 def _jitter(lane: Lane, hessian: Array) -> Array:
