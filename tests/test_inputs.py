@@ -63,6 +63,21 @@ def test_large_float32_falls_back_to_float64_when_it_must():
     assert_allclose(fit.coef, [-1e4, 1e4], rtol=0.03)
 
 
+def test_a_large_array_is_read_in_place_at_any_address(compilations):
+    random = np.random.default_rng(0)
+    X, y = random.normal(size=(140_000, 9)), random.normal(size=140_000)
+    X[[0, -1]] *= 300
+    expected = np.linalg.lstsq(np.c_[X, np.ones(len(X))], y)[0][:9]
+    memory = np.empty(X.size + 8)
+    for skipped in range(8):
+        view = memory[skipped:][: X.size].reshape(X.shape)
+        view[...] = X + (skipped % 2) * np.eye(9)[3] * 1e8
+        compilations.clear()
+        fit = solve(Problem(view, y, lambda z, y: (z - y) ** 2), tol=1e-12)
+        assert_allclose(fit.coef, expected, atol=1e-9)
+    assert compilations == []
+
+
 def test_jax_arrays_come_back_as_jax_arrays_and_survive(toy):
     X = jnp.asarray(toy.X)
     fit = solve(Problem(X, toy.y, squared))

@@ -72,7 +72,7 @@ def test_the_demonstration(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "cross_validation.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/solvers.md"])
 def test_the_manuals_examples(page):
     text = (ROOT / page).read_text(encoding="utf-8").replace("```", "")
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)

@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxerm.pytree import Array
 
+ALIGNMENT = 64
+"""The CPU backend adopts a NumPy buffer only if its address is a multiple of this."""
 LARGEST_MATRIX = 4000
 """The longest side of any square matrix that is formed."""
 
@@ -56,8 +58,8 @@ def to_device(values: np.ndarray, dtype: np.dtype, origin: np.ndarray | None = N
     if origin is None and values.size < 100_000:
         return np.asarray(values, dtype)
     size = values.size * dtype.itemsize
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
     aligned = memory[start : start + size].view(dtype).reshape(values.shape)
     # Short runs of rows keep a change of order within the cache.
     length = max(50_000 // values.shape[1], 32)

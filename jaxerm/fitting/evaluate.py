@@ -21,7 +21,8 @@ from jaxerm.pytree import Array
 from jaxerm.solution import Solution
 from jaxerm.solvers.batch import Batch, Fit, pick
 from jaxerm.solvers.gap import gap_at_minimum
-from jaxerm.solvers.objective import MemberLoss, prepare, targets_are_valid, to_point, total_loss
+from jaxerm.solvers.objective import MemberLoss, prepare, targets_are_valid, total_loss
+from jaxerm.solvers.points import to_point
 from jaxerm.status import Status
 
 _LANES_AT_ONCE = 256

@@ -11,7 +11,8 @@ from jaxerm.fitting.layout import namespace
 from jaxerm.losses import logistic
 from jaxerm.pytree import Array
 from jaxerm.solvers.batch import Batch, pick
-from jaxerm.solvers.objective import MemberLoss, prepare, to_point
+from jaxerm.solvers.objective import MemberLoss, prepare
+from jaxerm.solvers.points import to_point
 from jaxerm.solvers.spectrum import geometric_mean
 
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxerm.data import device
+from jaxerm.data.borrowed import Borrowed, can_borrow
 from jaxerm.data.convert import is_sparse
 from jaxerm.data.dense import Dense
 from jaxerm.data.rows import Rows
@@ -57,8 +58,8 @@ def place(
 ) -> tuple[Rows, Origin | None]:
     """X for the device, and the origin of the problem that the solvers are to see.
 
-    The one copy that a NumPy array needs is the place to shift it: before any rounding to
-    float32, and to spare an iterative solver from shifting it on every pass.
+    A large NumPy array is shared if it can be. Otherwise its one copy is the place to shift it:
+    before any rounding to float32, and to spare an iterative solver from doing so on every pass.
     """
     X, y, weights = problem.X, problem.y, problem.weights
     may_shift &= problem.intercept
@@ -66,24 +67,34 @@ def place(
     def is_rounded(values: Array) -> bool:
         return isinstance(values, np.ndarray) and values.dtype.itemsize > dtype.itemsize == 4
 
-    def typical(values: np.ndarray) -> np.ndarray:
+    def some_rows(values: np.ndarray) -> np.ndarray:
         known = weights is not None and not is_traced(weights) and weights.any()
         live = np.flatnonzero(np.asarray(weights)) if known else np.arange(len(values))
-        return np.median(values[live[:: max(len(live) // 100, 1) | 1]], axis=0)
+        return values[live[:: max(len(live) // 100, 1) | 1]]
 
-    row = None
+    def typical(values: np.ndarray) -> np.ndarray:
+        return np.median(some_rows(values), axis=0)
+
+    row, is_large = None, plain and math.prod(X.shape) > SMALL_PROBLEM
     target = typical(y) if may_shift and problem.loss.quadratic and is_rounded(y) else None
+    shifts_to_save_time = may_shift and is_large and not problem.loss.quadratic
     if is_sparse(X):
         data: Rows = Sparse.from_csr(X)
     elif isinstance(X, jax.Array):
         data = Dense(X)
+    elif is_large and can_borrow(X, dtype):
+        row = typical(X)
+        # Shifting costs time on every pass, so it waits until a column would lose digits.
+        with np.errstate(invalid="ignore"):
+            spread = np.ptp(some_rows(X), axis=0)
+        is_far = abs(row) > np.where(spread > 0, np.finfo(dtype).eps ** -0.2 * spread, 1)
+        row = np.where(is_far & shifts_to_save_time, row, 0)
+        data = Borrowed.of(X, row, near_origin=shifts_to_save_time)
     else:
         stored = X.dtype.newbyteorder("=") if X.dtype.itemsize < dtype.itemsize else dtype
-        saves_time = (
-            plain and stored == dtype and X.size > SMALL_PROBLEM and not problem.loss.quadratic
-        )
-        row = typical(X) if may_shift and (is_rounded(X) or saves_time) else None
-        data = Dense(device.to_device(X, stored, row), near_origin=may_shift and saves_time)
+        near_origin = shifts_to_save_time and stored == dtype
+        row = typical(X) if near_origin or (may_shift and is_rounded(X)) else None
+        data = Dense(device.to_device(X, stored, row), near_origin)
     if row is None and target is None:
         return data, None
     return data, Origin(*(np.zeros((), dtype) if part is None else part for part in (row, target)))

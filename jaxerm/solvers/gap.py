@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 
+from jaxerm.penalties import soft_threshold
 from jaxerm.pytree import Array
 from jaxerm.solvers.scaling import Strengths
 
@@ -25,14 +26,19 @@ def penalised_gap(strengths: Strengths, point: Array, loss: Array, gradient: Arr
     return jnp.minimum(gap(jnp.where(l2 > 0, 1, room).min()), gap(jnp.where(l1 > 0, room, 1).min()))
 
 
+def infeasible_part(strengths: Strengths, gradient: Array) -> Array:
+    """How far the loss's gradient exceeds what the penalty can balance."""
+    constrained = (strengths.l2 == 0) & ~strengths.pinned
+    return jnp.where(constrained, soft_threshold(gradient, strengths.l1), 0)
+
+
 def gap_at_minimum(strengths: Strengths, point: Array, loss: Array, gradient: Array) -> Array:
     """The gap of a point solved to rounding, unpenalised coefficients included; ∞ if it is not.
 
     No dual point is feasible to the last bit. What the gradient lacks is allowed for, but only
     while it is small enough to be rounding.
     """
-    constrained = (strengths.l2 == 0) & ~strengths.pinned
-    excess = jnp.where(constrained, gradient - jnp.clip(gradient, -strengths.l1, strengths.l1), 0)
+    excess = infeasible_part(strengths, gradient)
     size = abs(point) + jnp.sqrt(loss)
     rounding = abs(excess) <= jnp.finfo(loss.dtype).eps ** 0.6 * (jnp.sqrt(loss) + abs(point).max())
     excess = jnp.where(rounding, excess, 0)

@@ -14,7 +14,6 @@ from jax import lax
 
 from jaxerm.data import device
 from jaxerm.pytree import Array
-from jaxerm.solvers import objective as objectives
 from jaxerm.solvers import starts
 from jaxerm.solvers.batch import (
     RUNNING,
@@ -24,13 +23,12 @@ from jaxerm.solvers.batch import (
     pick,
     ranks_and_slots,
     select,
-    unflatten_lanes,
 )
 from jaxerm.solvers.line_search import Lane, enforce_budgets, judge
 from jaxerm.solvers.method import Inheritance, Method, Setting
-from jaxerm.solvers.objective import MemberLoss, Objective
+from jaxerm.solvers.objective import MemberLoss, Objective, prepare
+from jaxerm.solvers.points import mark_invalid, to_fit, to_point
 from jaxerm.solvers.schedule import coarse_to_fine
-from jaxerm.status import Status
 
 
 class _Fixed(NamedTuple):
@@ -76,19 +74,15 @@ class Lanes:
         return self.widths[-1]
 
     def begin(self, batch: Batch, start: Fit) -> tuple[_Fixed, _State]:
-        objective = objectives.prepare(batch)
+        objective = prepare(batch)
         start, count = flatten_lanes(start), batch.lams.shape[1]
         members = jnp.arange(batch.lams.size, dtype=jnp.int32) // count
         order = members * count
         if count > 1:
             order += jnp.argsort(-batch.lams, axis=1).ravel().astype(jnp.int32)
-        valid = pick(objective.terms.valid, members) & (batch.lams.ravel() >= 0)
         wanted = start.status == RUNNING
-        points = jax.vmap(partial(objectives.to_point, objective))(members, start.coefficients)
-        results = start._replace(
-            coefficients=points,
-            status=jnp.where(wanted & ~valid, jnp.int32(Status.INVALID_INPUT), start.status),
-        )
+        points = jax.vmap(partial(to_point, objective))(members, start.coefficients)
+        results = mark_invalid(batch, objective, start._replace(coefficients=points))
         warm = jnp.isfinite(start.coefficients).all((1, 2))
         fixed = _Fixed(objective, self.method.share(batch, objective), order, wanted, warm)
 
@@ -140,18 +134,9 @@ class Lanes:
         return state._replace(lanes=lanes, memories=memories, results=results, gradients=gradients)
 
     def end(self, batch: Batch, fixed: _Fixed, state: _State, start: Fit) -> Fit:
-        results, start = state.results, flatten_lanes(start)
-        members = jnp.arange(batch.lams.size) // batch.lams.shape[1]
-        coefficients = jax.vmap(partial(objectives.to_coefficients, batch, fixed.objective))(
-            members, batch.lams.ravel(), results.coefficients
-        )
-        failed = (results.status == Status.INVALID_INPUT) | (results.status == Status.DIVERGED)
-        coefficients, value = select(failed, (jnp.nan, jnp.nan), (coefficients, results.objective))
         # The first evaluation only looks at the start, so it is not a step.
-        fit = Fit(
-            coefficients, value, results.status, start.steps + jnp.maximum(results.steps - 1, 0)
-        )
-        return unflatten_lanes(select(fixed.wanted, fit, start), batch)
+        steps = start.steps.ravel() + jnp.maximum(state.results.steps - 1, 0)
+        return to_fit(batch, fixed.objective, state.results._replace(steps=steps), start)
 
     def _try_steps(self, setting: Setting, lanes: Lane) -> Lane:
         """One pass over the data, as narrow as the running lanes allow."""

@@ -19,7 +19,8 @@ from jaxerm.solvers.batch import RUNNING, Batch, pick, select
 from jaxerm.solvers.gap import penalised_gap
 from jaxerm.solvers.line_search import Lane
 from jaxerm.solvers.method import Inheritance, Setting
-from jaxerm.solvers.objective import MemberLoss, Objective, centre_classes
+from jaxerm.solvers.objective import MemberLoss, Objective
+from jaxerm.solvers.points import centre_classes
 from jaxerm.solvers.scaling import Strengths
 from jaxerm.solvers.spectrum import Spectrum, geometric_mean, joint_spectrum, without_pinned
 from jaxerm.status import Status

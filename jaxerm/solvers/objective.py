@@ -263,31 +263,3 @@ class MemberLoss:
             return self._bend(scores, jnp.ones_like(scores), weights, per_row)[None]
         axes = jnp.eye(len(scores), dtype=scores.dtype)[:, :, None] + jnp.zeros_like(scores)
         return jax.vmap(lambda axis: self._bend(scores, axis, weights, per_row))(axes)
-
-
-def to_point(objective: Objective, member: Array, coefficients: Array) -> Array:
-    """Coefficients in the data's units as a point; the member's own start where they are NaN."""
-    point = scaling.to_frame(objective.frame, coefficients).ravel()
-    start = pick(objective.terms.start, member)
-    return jnp.where(jnp.isfinite(point).all() & (point > ABSENT / 2), point, start)
-
-
-def to_coefficients(
-    batch: Batch, objective: Objective, member: Array, lam: Array, point: Array
-) -> Array:
-    strengths, floor = pick((objective.terms.strengths, objective.terms.floor), member)
-    coefficients = scaling.from_frame(objective.frame, point.reshape(batch.shape))
-    return centre_classes(batch, strengths.times(lam), coefficients).at[:, -1].add(floor)
-
-
-def centre_classes(batch: Batch, strengths: Strengths, coefficients: Array) -> Array:
-    """Make softmax coefficients sum to zero over the classes, wherever there is no L1 part.
-
-    That leaves the loss as it was, and can only lower a ridge.
-    """
-    if batch.members.loss.targets != "classes":
-        return coefficients
-    table = coefficients.reshape(batch.shape)
-    movable = ((strengths.l1 == 0) & ~strengths.pinned).reshape(batch.shape)
-    shift = jnp.where(movable, table, 0).sum(0) / jnp.maximum(movable.sum(0), 1)
-    return jnp.where(movable, table - shift, table).reshape(coefficients.shape)

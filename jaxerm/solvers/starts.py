@@ -8,7 +8,8 @@ from jaxerm.pytree import Array
 from jaxerm.solvers.batch import RUNNING, Fit, pick, select
 from jaxerm.solvers.line_search import Lane
 from jaxerm.solvers.method import Inheritance, Setting
-from jaxerm.solvers.objective import Objective, centre_classes
+from jaxerm.solvers.objective import Objective
+from jaxerm.solvers.points import centre_classes
 from jaxerm.solvers.schedule import interpolation_weights
 from jaxerm.status import Status
 
