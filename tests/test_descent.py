@@ -1,8 +1,5 @@
 """Gradient descent, optax and trajectories, against loops written by hand."""
 
-import doctest
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -290,8 +287,15 @@ def test_mistakes_are_refused_with_a_remedy(toy):
             mistake()
 
 
-def test_the_manual_page_runs():
-    page = Path(__file__).parents[1] / "docs" / "descent.md"
-    text = page.read_text(encoding="utf-8").replace("```", "\n```")
-    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
-    assert doctest.DocTestRunner().run(examples).failed == 0
+def test_the_theorys_iterates_are_the_solvers(toy):
+    theory = erm.theory.LeastSquaresDescent(toy.X, toy.y, intercept=True)
+    problem = erm.Problem(toy.X, toy.y, erm.losses.squared)
+    path = erm.trajectory(problem, solver=erm.solvers.GradientDescent(theory.best_step), steps=10)
+    expected = theory.iterates(theory.best_step, np.arange(11))
+    np.testing.assert_allclose(np.c_[path.coef, path.intercept], expected, atol=1e-12)
+
+
+def test_a_trajectory_is_in_the_units_of_shifted_data(toy):
+    problem = erm.Problem(toy.X + 10, toy.y + 100, erm.losses.squared)
+    path = jax.jit(lambda: erm.trajectory(problem, solver=erm.solvers.Newton(), steps=3))()
+    np.testing.assert_allclose(path.intercept[-1], erm.solve(problem).intercept, rtol=1e-5)

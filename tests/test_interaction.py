@@ -72,9 +72,12 @@ def test_the_demonstration(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "cross_validation.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/solvers.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("guide", "solvers", "descent", "theory"))],
+)
 def test_the_manuals_examples(page):
-    text = (ROOT / page).read_text(encoding="utf-8").replace("```", "")
+    text = (ROOT / page).read_text(encoding="utf-8").replace("```", "\n```")
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
     outcome = runner.run(doctest.DocTestParser().get_doctest(text, {}, page, page, 0))
     assert outcome.attempted > 0

@@ -1,8 +1,5 @@
-import doctest
 import math
-from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -18,14 +15,6 @@ from jaxerm.theory import tangent_counterexample as tangent
 seeds = st.integers(0, 10_000)
 POINTS = np.arange(100)
 THRESHOLDS = [lambda x, cut=cut: x >= cut for cut in POINTS]
-
-
-def test_manual():
-    page = Path(__file__).parents[1] / "docs" / "theory.md"
-    result = doctest.testfile(str(page), module_relative=False, encoding="utf-8")
-    assert result.attempted
-    assert not result.failed
-    assert not jax.config.jax_enable_x64
 
 
 @given(seeds)

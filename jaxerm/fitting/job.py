@@ -196,7 +196,7 @@ def open_job(
     # A CPU always multiplies at full precision, but asking it to slows matrix-vector products.
     precision = "default" if plain and jax.default_backend() == "cpu" else "highest"
     with jax.enable_x64(plain or jax.enable_x64.value), jax.default_matmul_precision(precision):
-        data, origin = placement.place(problem, dtype, not as_written, plain and not fitted)
+        data, origin = placement.place(problem, dtype, as_written, plain and not fitted)
         batch = Batch(
             data,
             _members(problem, shape, dtype, origin),

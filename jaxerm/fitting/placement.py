@@ -54,7 +54,7 @@ def needs_double(problem: Problem, tol: Any) -> bool:
 
 
 def place(
-    problem: Problem, dtype: np.dtype, may_shift: bool, plain: bool
+    problem: Problem, dtype: np.dtype, as_written: bool, plain: bool
 ) -> tuple[Rows, Origin | None]:
     """X for the device, and the origin of the problem that the solvers are to see.
 
@@ -62,7 +62,7 @@ def place(
     before any rounding to float32, and to spare an iterative solver from doing so on every pass.
     """
     X, y, weights = problem.X, problem.y, problem.weights
-    may_shift &= problem.intercept
+    may_shift = problem.intercept and not as_written
 
     def is_rounded(values: Array) -> bool:
         return isinstance(values, np.ndarray) and values.dtype.itemsize > dtype.itemsize == 4
@@ -75,7 +75,7 @@ def place(
     def typical(values: np.ndarray) -> np.ndarray:
         return np.median(some_rows(values), axis=0)
 
-    row, is_large = None, plain and math.prod(X.shape) > SMALL_PROBLEM
+    row, is_large = None, plain and not as_written and math.prod(X.shape) > SMALL_PROBLEM
     target = typical(y) if may_shift and problem.loss.quadratic and is_rounded(y) else None
     shifts_to_save_time = may_shift and is_large and not problem.loss.quadratic
     if is_sparse(X):
@@ -97,4 +97,5 @@ def place(
         data = Dense(device.to_device(X, stored, row), near_origin)
     if row is None and target is None:
         return data, None
-    return data, Origin(*(np.zeros((), dtype) if part is None else part for part in (row, target)))
+    row = np.zeros(X.shape[1], dtype) if row is None else row
+    return data, Origin(row, np.zeros((), dtype) if target is None else target)

@@ -17,6 +17,7 @@ from jaxerm.data.convert import as_numbers
 from jaxerm.fitting import checks
 from jaxerm.fitting.job import Job, open_job
 from jaxerm.fitting.layout import Layout
+from jaxerm.fitting.placement import Origin
 from jaxerm.fitting.solve import checked_lams, on_callers_side, start_from
 from jaxerm.problem import Problem
 from jaxerm.pytree import Array, pytree, static
@@ -24,11 +25,10 @@ from jaxerm.solvers.as_written import LaneObjective, prepare_as_written
 from jaxerm.solvers.batch import RUNNING, Batch, Fit, Members, per_member, select, unsolved
 from jaxerm.solvers.choose import choose, reopen
 from jaxerm.solvers.descent import Descent, each_lane
-from jaxerm.solvers.loop import Solver
+from jaxerm.solvers.loop import CHUNK_SECONDS, Solver
 from jaxerm.solvers.named import NamedSolver
 from jaxerm.solvers.objective import Objective
 
-_CHUNK_SECONDS = 0.25
 _CHUNK_VALUES = 1_000_000
 """The most coefficients that a plain call records before it returns to Python."""
 
@@ -120,7 +120,7 @@ class _Course:
     """What stays the same all along a trajectory."""
 
     batch: Batch
-    origin: Array | None
+    origin: Origin | None
     record: Any
     stages: tuple[Solver, ...] = static()
     layout: Layout = static()
@@ -229,7 +229,7 @@ def _observe(course: _Course, objective: Objective, fit: Fit, mark: Array) -> Tr
         value, gradient = lane.evaluate(table.ravel())
         if origin is not None:
             gradient = gradient.reshape(batch.shape)
-            gradient = gradient + gradient[:, -1:] * jnp.append(origin, 0)
+            gradient = gradient + gradient[:, -1:] * jnp.append(origin.row, 0)
         return value, lane.gradient_norm(table.ravel(), gradient.ravel())
 
     values, norms = each_lane(measure, batch, objective, fit.coefficients)
@@ -237,7 +237,7 @@ def _observe(course: _Course, objective: Objective, fit: Fit, mark: Array) -> Tr
     table = table.reshape(len(table), *course.layout.score_shape)
     coef, intercept = table[:-1], table[-1]
     if origin is not None:
-        intercept = intercept - origin @ coef
+        intercept = intercept + origin.target - origin.row @ coef
     taken = fit.steps.max()
     passes = stage.passes(batch, taken) if isinstance(stage, Descent) else taken
     coef, intercept, value, norm, passes = (
@@ -268,6 +268,6 @@ def _follow_in_chunks(job: Job, course: _Course, start: Fit, marks: np.ndarray) 
             parts.append(jax.tree.map(lambda a, due=due: np.asarray(a)[:due].copy(), table))
         taken = max(int(stops[-1]) - done, 1)
         marks, done = marks[due:], int(stops[-1])
-        stride = max(1, int(taken * min(4, _CHUNK_SECONDS / (time.perf_counter() - began))))
+        stride = max(1, int(taken * min(4, CHUNK_SECONDS / (time.perf_counter() - began))))
         job.progress.report(_follow, 0)
     return jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)

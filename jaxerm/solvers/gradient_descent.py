@@ -15,6 +15,7 @@ from jaxerm.pytree import Array, is_traced, pytree, static
 from jaxerm.solvers.as_written import LaneObjective, prepare_as_written
 from jaxerm.solvers.batch import Batch, pick, select
 from jaxerm.solvers.descent import Descent, Iterate, each_lane, first_that_holds, hides_tracer
+from jaxerm.solvers.line_search import rounding_noise
 from jaxerm.solvers.loop import Solver
 from jaxerm.solvers.named import NamedSolver
 from jaxerm.solvers.objective import total_loss
@@ -228,9 +229,7 @@ def _with_momentum(objective: LaneObjective, old: Any, point: Array) -> _Memory:
 def _descends(objective: LaneObjective, old: _Position, new: _Position, size: Array) -> Array:
     """Whether a step gained half of what any step of at most 1/L must, up to rounding."""
     needed = jnp.square(new.point - old.point).sum() / (4 * size)
-    root = jnp.sqrt(abs(old.value))
-    noise = 100 * jnp.finfo(size.dtype).eps * root * (root + jnp.sqrt(abs(objective.loss_at_zero)))
-    return new.value <= old.value - needed + noise
+    return new.value <= old.value - needed + rounding_noise(old.value, objective.loss_at_zero)
 
 
 def _separates(objective: LaneObjective, point: Array) -> Array:

@@ -147,15 +147,9 @@ class Gram:
         jitter = jnp.finfo(quadratic.gram.dtype).eps ** 0.75 * jnp.ones_like(quadratic.gram[0])
 
         def finish(index: Array) -> tuple[Array, Array]:
-            lane = quadratic._replace(
-                **pick(
-                    {
-                        name: getattr(quadratic, name)
-                        for name in ("linear", "constant", "strengths")
-                    },
-                    index,
-                )
-            )
+            own = quadratic.linear, quadratic.constant, quadratic.strengths
+            linear, constant, strengths = pick(own, index)
+            lane = quadratic._replace(linear=linear, constant=constant, strengths=strengths)
             # The previous λ's answer is the better start when proximal steps made little headway.
             starts = jnp.where(
                 lane.strengths.pinned, 0, state.points[jnp.stack([index, index - 1])]

@@ -160,36 +160,23 @@ class LBFGS:
         decrement = -0.5 * slope @ direction
         decrements = notes.decrements.at[slot].set(decrement)
 
-        eps = jnp.finfo(slope.dtype).eps
-        has_free_columns = strengths.frees_a_column(batch.shape)
-        loss = abs(lane.value - strengths.value(lane.point))
-        gap = jnp.where(
-            has_free_columns, jnp.inf, penalised_gap(strengths, lane.point, loss, lane.gradient)
-        )
-        # The decrement covers the intercept, which the gap takes to be exact.
-        error = jnp.minimum(2 * gap + 10 * decrement, _UNCERTIFIED_MARGIN * decrements.max())
-        error = jnp.where(
-            decrement <= eps**1.3 * lane.magnitude,
-            jnp.minimum(error, _UNCERTIFIED_MARGIN * decrement),
-            error,
-        )
         reach = jnp.linalg.norm(direction * setting.objective.extent)
         steady = lane.is_short(reach, memory.curvature.sum())
-        certified = (error <= jnp.maximum(batch.tol, eps) * lane.magnitude) & (
-            steady | (2 * gap <= batch.tol * lane.magnitude)
+        certified, converged = _assess(batch, lane, decrement, decrements.max(), steady)
+
+        unpenalised = (strengths.free | strengths.pinned).all() & strengths.frees_a_column(
+            batch.shape
         )
-        reached = (batch.goal > 0) & (error <= batch.goal * lane.magnitude)
-        converged = certified & (reached | (decrement <= (300 * eps) ** 2 * lane.magnitude))
-        # With no penalty at all, a loss that vanishes while the steps stay long has no minimiser.
-        unpenalised = (strengths.free | strengths.pinned).all() & has_free_columns
-        running_away = jnp.linalg.norm(direction) > 1e-3 * jnp.linalg.norm(lane.point)
-        separated = unpenalised & (abs(lane.value) <= 1e-12 * lane.loss_at_zero) & running_away
-        # Only a true Hessian shows whether just some rows are separated.
-        needs_newton = unpenalised & (self.defers and not batch.members.loss.quadratic)
+        may_run_away = unpenalised & (not batch.members.loss.quadratic)
+        # A loss that vanishes while the steps stay long has no minimiser. If only some rows are
+        # separated, it takes a true Hessian to see it.
+        vanished = abs(lane.value) <= 1e-12 * lane.loss_at_zero
+        separated = vanished & (jnp.linalg.norm(direction) > 1e-3 * jnp.linalg.norm(lane.point))
+        needs_newton = may_run_away & self.defers
+        ending = jnp.where(needs_newton, Status.STALLED, Status.CONVERGED)
         status = jnp.where(
-            converged, jnp.where(needs_newton, Status.STALLED, Status.CONVERGED), RUNNING
+            may_run_away & separated, Status.UNBOUNDED, jnp.where(converged, ending, RUNNING)
         )
-        status = jnp.where(separated & (not batch.members.loss.quadratic), Status.UNBOUNDED, status)
 
         improving = decrement < 0.5 * notes.lowest_decrement
         lowest = jnp.where(improving, decrement, notes.lowest_decrement)
@@ -252,3 +239,23 @@ class LBFGS:
             solved = solved.at[..., -self.leading - 1 :].set(exact.reshape(lead.shape))
         tables = jnp.concatenate([solved[..., :-1] @ basis.T, solved[..., -1:]], -1)
         return tables.reshape(vectors.shape)
+
+
+def _assess(
+    batch: Batch, lane: Lane, decrement: Array, recent: Array, steady: Array
+) -> tuple[Array, Array]:
+    """Whether the lane is within the tolerance, and whether it is done.
+
+    `recent` is the largest of the last few decrements.
+    """
+    strengths, magnitude, eps = lane.strengths, lane.magnitude, jnp.finfo(decrement.dtype).eps
+    loss = abs(lane.value - strengths.value(lane.point))
+    gap = penalised_gap(strengths, lane.point, loss, lane.gradient)
+    gap = jnp.where(strengths.frees_a_column(batch.shape), jnp.inf, gap)
+    recent = jnp.where(decrement <= eps**1.3 * magnitude, decrement, recent)
+    # The decrement covers the intercept, which the gap takes to be exact.
+    error = jnp.minimum(2 * gap + 10 * decrement, _UNCERTIFIED_MARGIN * recent)
+    trusted = steady | (2 * gap <= batch.tol * magnitude)
+    certified = trusted & (error <= jnp.maximum(batch.tol, eps) * magnitude)
+    reached = (batch.goal > 0) & (error <= batch.goal * magnitude)
+    return certified, certified & (reached | (decrement <= (300 * eps) ** 2 * magnitude))

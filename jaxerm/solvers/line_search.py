@@ -83,14 +83,19 @@ class Lane(NamedTuple):
         )
 
 
+def rounding_noise(value: Array, loss_at_zero: Array) -> Array:
+    """How far rounding can move an objective, allowing for scores that cancel against targets."""
+    size = jnp.sqrt(abs(value))
+    return 100 * jnp.finfo(value.dtype).eps * size * (size + jnp.sqrt(abs(loss_at_zero)))
+
+
 def judge(lane: Lane, trial: Array, loss: Array, gradient: Array) -> Lane:
     """Move to `trial` if it is good enough, or else shorten the step."""
     value, moved = loss + lane.strengths.value(trial), trial - lane.point
     finite = jnp.isfinite(value) & jnp.isfinite(gradient).all()
     predicted = lane.length * lane.slope
     needed = _SUFFICIENT_DECREASE * predicted
-    size = jnp.sqrt(abs(value))
-    noise = 100 * jnp.finfo(value.dtype).eps * size * (size + jnp.sqrt(abs(lane.loss_at_zero)))
+    noise = rounding_noise(value, lane.loss_at_zero)
     # Near the minimum, values differ only by rounding, but gradients still tell the change.
     by_gradients = 0.5 * (lane.gradient + gradient) @ moved + lane.strengths.change(
         lane.point, trial

@@ -12,7 +12,7 @@ from jax import lax
 from jaxerm.pytree import Array
 from jaxerm.solvers.batch import Batch, Fit
 
-_CHUNK_SECONDS = 0.25
+CHUNK_SECONDS = 0.25
 
 
 class Solver(Protocol):
@@ -56,7 +56,7 @@ def run_in_chunks(solver: Solver, batch: Batch, start: Fit, report: Callable[[in
         report(remaining)
         if remaining == 0:
             return fit
-        affordable = steps * _CHUNK_SECONDS / (time.perf_counter() - began)
+        affordable = steps * CHUNK_SECONDS / (time.perf_counter() - began)
         steps = max(1, min(4 * steps, int(affordable), 1000))
 
 
