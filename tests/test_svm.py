@@ -68,6 +68,7 @@ def test_working_sets_give_the_answer_of_all_rows():
     path = sweep(problem, lams)
     assert path.converged.all()
     assert_allclose(path.objective, [solve(problem, lam).objective for lam in lams], rtol=1e-6)
+    assert suboptimality(problem, path[3]) < 1e-6
 
 
 def test_more_columns_than_rows():

@@ -89,7 +89,7 @@ def _descent(batch: Batch) -> tuple[Solver, ...]:
 
 
 def interior_point(batch: Batch) -> Hinge:
-    (rows, columns), count = batch.data.shape, batch.lams.shape[1]
+    rows, columns = batch.data.shape
     if not (columns < min(rows + 1, LARGEST_MATRIX) or can_factorise_whole(batch)):
         raise ValueError(
             f"The hinge loss needs a matrix as long as the shorter side of X, and {rows:,} × "
@@ -97,7 +97,7 @@ def interior_point(batch: Batch) -> Hinge:
             "solver=GradientDescent()."
         )
     smallest = max(rows // 16, 20 * columns, 2000)
-    return Hinge(tuple(size for size in (smallest, 3 * smallest) if count > 1 and 2 * size < rows))
+    return Hinge(tuple(size for size in (smallest, 3 * smallest) if 2 * size < rows))
 
 
 def reopen(batch: Batch, fit: Fit) -> Fit:

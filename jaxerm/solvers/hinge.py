@@ -1,7 +1,7 @@
 """Run the interior-point method on one lane after another, each to its duality gap.
 
-Along a path, the last answers show which rows lie near the margin. A lane is attempted on those,
-then on more of them, and only then on every row.
+The last answers along a path, or else a few steps on every row, show which rows lie near the
+margin. A lane is attempted on those, then on more of them, and only then on every row.
 """
 
 import dataclasses
@@ -23,7 +23,10 @@ from jaxerm.status import Status
 
 _MOST_STEPS = 200
 _MOST_STEPS_ON_SOME_ROWS = 40
-_NO_ATTEMPT = -1
+_NO_ATTEMPT = -2
+_SCOUTING = -1
+_SCOUTED = 0.03
+"""The complementarity at which a rough answer shows which rows are near the margin."""
 
 
 class _Fixed(NamedTuple):
@@ -90,9 +93,17 @@ class Hinge:
             results=state.results._replace(steps=state.results.steps.at[index].add(1)),
         )
         # Judging takes two more passes, so wait until it could decide something.
-        worthwhile = (error < 10 * batch.tol) | (error < 1e-2) & (state.steps % 3 == 0)
-        unusual = broke_down | (state.steps >= _MOST_STEPS_ON_SOME_ROWS) | (batch.max_steps >= 0)
-        judge = partial(self._judge, batch, problem, index, broke_down)
+        worthwhile = (error < 10 * batch.tol) | (error < 1e-2) & (state.steps % 3 == 0) & (
+            state.attempt >= 0
+        )
+        scouted = (state.attempt == _SCOUTING) & (error < _SCOUTED)
+        unusual = (
+            scouted
+            | broke_down
+            | (state.steps >= _MOST_STEPS_ON_SOME_ROWS)
+            | (batch.max_steps >= 0)
+        )
+        judge = partial(self._judge, batch, problem, index, broke_down, scouted)
         return lax.cond(
             worthwhile | unusual | self.judges_every_step, judge, lambda same: same, state
         )
@@ -104,31 +115,41 @@ class Hinge:
         member, lam = index // batch.lams.shape[1], batch.lams.ravel()[index]
         return HingeProblem(batch, fixed.objective, member, lam, narrows=bool(self.working_rows))
 
+    def _is_narrow(self, attempt: Array) -> Array:
+        return (attempt >= 0) & (attempt < len(self.working_rows))
+
     def _next_attempt(
         self, problem: HingeProblem, guess: Array, has_guess: Array, state: _State
     ) -> _State:
         last = len(self.working_rows)
-        attempt = jnp.where(has_guess, jnp.minimum(state.attempt + 1, last), last)
+        first = jnp.where(has_guess | (last == 0), 0, _SCOUTING)
+        attempt = jnp.where(state.attempt == _NO_ATTEMPT, first, state.attempt + 1)
         working, iterate = problem.on_all_rows()
         if self.working_rows:
             narrow = problem.near(guess, jnp.array(self.working_rows)[attempt], state.crossed)
-            working, iterate = select(attempt < last, narrow, (working, iterate))
+            working, iterate = select(self._is_narrow(attempt), narrow, (working, iterate))
         return state._replace(
             working=working, iterate=iterate, attempt=attempt, idle_checks=jnp.int32(0)
         )
 
     def _judge(
-        self, batch: Batch, problem: HingeProblem, index: Array, broke_down: Array, state: _State
+        self,
+        batch: Batch,
+        problem: HingeProblem,
+        index: Array,
+        broke_down: Array,
+        scouted: Array,
+        state: _State,
     ) -> _State:
         """Keep the lane's best point, and decide whether it or its attempt is over."""
         check, results = problem.check(state.working, state.iterate), state.results
-        gap, is_narrow = jnp.fmin(check.gap, state.gap), state.attempt < len(self.working_rows)
+        gap, is_narrow = jnp.fmin(check.gap, state.gap), self._is_narrow(state.attempt)
         should_be_close = check.complementarity < jnp.maximum(1e-8, 1e-3 * check.gap)
         idle_checks = jnp.where(check.gap < 0.5 * state.gap, 0, state.idle_checks + should_be_close)
         budget = jnp.where(is_narrow, _MOST_STEPS_ON_SOME_ROWS, _MOST_STEPS)
         exhausted = broke_down | (idle_checks > 4) | (state.steps >= budget)
         too_narrow = (check.complementarity < 1e-2 * check.outside) & (check.outside > batch.tol)
-        missed = is_narrow & (exhausted | too_narrow)
+        missed = scouted | is_narrow & (exhausted | too_narrow)
 
         spent = (batch.max_steps >= 0) & (results.steps[index] >= batch.max_steps)
         reached = 2 * gap <= jnp.maximum(batch.goal, 8 * jnp.finfo(gap.dtype).eps)
@@ -151,11 +172,12 @@ class Hinge:
 
 
 def _guess(batch: Batch, fixed: _Fixed, results: Fit, position: Array) -> tuple[Array, Array]:
-    """An extrapolation of this member's last two answers, and whether there is even one."""
+    """An extrapolation of this member's last answers, else the lane's best point; and which."""
     back = jnp.arange(3)
     lanes = fixed.order[position - back]
     known = (position % batch.lams.shape[1] >= back) & (results.status[lanes] == Status.CONVERGED)
     here, there, earlier = jnp.log(batch.lams.ravel()[lanes])
-    _, last, before = results.coefficients[lanes]
+    own, last, before = results.coefficients[lanes]
     ratio = (here - there) / (there - earlier)
-    return last + jnp.where(known[2] & (ratio < 3), ratio, 0) * (last - before), known[1]
+    guess = last + jnp.where(known[2] & (ratio < 3), ratio, 0) * (last - before)
+    return jnp.where(known[1], guess, own), known[1]
