@@ -1,5 +1,6 @@
 """Which solvers run, from shapes and types alone. Each takes the lanes that the one before left."""
 
+import dataclasses
 from functools import partial
 from typing import Any
 
@@ -112,6 +113,8 @@ def reopen(batch: Batch, fit: Fit) -> Fit:
 @jax.jit
 @full_precision
 def run_chosen(batch: Batch, start: Fit) -> Fit:
+    # Closed-over targets and default weights are constants, which XLA would spend seconds folding.
+    batch = dataclasses.replace(batch, members=jax.lax.optimization_barrier(batch.members))
     first, *others = choose(batch)
     fit = run(first, batch, start)
     for solver in others:
