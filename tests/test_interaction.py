@@ -45,7 +45,10 @@ def test_progress_shows_only_on_long_calls(problem, capsys, monkeypatch):
     assert "600/600" in capsys.readouterr().err
 
 
-def test_ctrl_c_stops_a_call_between_chunks(problem, monkeypatch):
+def test_ctrl_c_stops_a_call_between_chunks(problem, monkeypatch, request):
+    # A process started in the background ignores the signal.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     # On a device this slow, the toy problem is a long one.
     monkeypatch.setattr(device, "CPU", device.CPU._replace(flops_per_second=1e5))
     finished = []
